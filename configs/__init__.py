@@ -1,0 +1,1 @@
+"""Settings, the automatic plan and the presets. Nothing here imports torch."""
