@@ -1,0 +1,21 @@
+"""The demo text: the language reference that ships with Python."""
+
+import os
+from pathlib import Path
+
+from configs.messages import notice
+
+
+def demo_text() -> str:
+    from pydoc_data.topics import topics
+
+    # Topics share paragraphs, and a repeated one would be both trained on and held out.
+    paragraphs = (part for name in sorted(topics) for part in topics[name].split("\n\n"))
+    return "\n\n".join({" ".join(part.split()): part for part in paragraphs}.values())
+
+
+def demo_file(folder: Path) -> Path:
+    notice("no SOURCE given: using the demo text, Python's language reference")
+    path, mine = folder / "demo.txt", folder / f"demo-{os.getpid()}"  # ranks write it at once
+    mine.write_bytes(demo_text().encode())
+    return mine.replace(path)

@@ -1,0 +1,97 @@
+"""From what the user typed to the list of files, or data sets, to read."""
+
+import glob
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from configs.messages import HeedError, listing, notice
+from configs.stored import is_run
+from data.readers import KNOWN_SUFFIXES, open_bytes, suffix
+
+Source = Path | str  # a file, or "hf:NAME"
+
+
+def is_hub(name: str) -> bool:
+    return name.startswith("hf:") and not os.path.exists(name)
+
+
+def absolute(name: str) -> str:
+    """The same source, as seen from any working directory."""
+    if is_hub(name):
+        return "hf:" + os.path.abspath(name[3:]) if os.path.isdir(name[3:]) else name
+    name = os.path.expanduser(name)
+    if os.path.exists(name) or glob.escape(name) == name:
+        return os.path.abspath(name)
+    return os.path.join(glob.escape(os.getcwd()), name)
+
+
+def find(names: Sequence[str], leave_out: Collection[Source] = ()) -> list[Source]:
+    """Each source once, in a fixed order. `leave_out` may name files and folders."""
+    barred = {identity(source) for source in leave_out}
+    found: dict[object, Source] = {}
+    skipped: list[str] = []
+    for name in names:
+        matches: Sequence[Source] = [name] if is_hub(name) else files(name, barred, skipped)
+        for source in matches:
+            if identity(source) in barred:
+                skipped.append(f"{source} (held out)")
+            else:
+                found.setdefault(identity(source), source)
+    if skipped:
+        notice(f"skipped {listing(skipped)}")
+    if not found:
+        raise HeedError(f"no text files to read in {listing(list(names))}")
+    return list(found.values())
+
+
+def identity(source: Source) -> object:
+    """Equal for two names of one file."""
+    if isinstance(source, str) or not source.exists():
+        return source
+    status = source.stat()
+    return (status.st_dev, status.st_ino) if status.st_ino else source.resolve()
+
+
+def files(name: str, barred: set[object], skipped: list[str]) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        return walk(sorted(path.iterdir()), barred, skipped)
+    if path.exists():
+        raise HeedError(f"{name} is a pipe or a device; save its text to a file first")
+    matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True))
+    if not matches:
+        raise HeedError(f"{name}: no such file or folder, and no file matches it")
+    # `**` reaches inside run folders and prepared tokens without passing through `walk`.
+    folders = {folder for match in matches for folder in match.parents}
+    closed = {folder for folder in folders if is_run(folder) or identity(folder) in barred}
+    return walk([m for m in matches if closed.isdisjoint(m.parents)], barred, skipped)
+
+
+def walk(paths: list[Path], barred: set[object], skipped: list[str]) -> list[Path]:
+    found = []
+    for path in paths:
+        if path.name.startswith("."):
+            skipped.append(f"{path} (hidden)")
+        elif path.is_file() and not is_binary(path):
+            found.append(path)
+        elif not path.is_dir():
+            skipped.append(f"{path} (not text)")
+        elif path.is_symlink():
+            skipped.append(f"{path} (a link to a folder)")
+        elif is_run(path) or identity(path) in barred:
+            skipped.append(f"{path} (Heed's own files)")
+        else:
+            found += walk(sorted(path.iterdir()), barred, skipped)
+    return found
+
+
+def is_binary(path: Path) -> bool:
+    """Pictures and the like. A file named as text is never skipped: its reader says what is wrong."""
+    if suffix(path) in KNOWN_SUFFIXES:
+        return False
+    with open_bytes(path) as file:
+        start = file.read(8192)
+    return b"\0" in start or start.startswith(b"%PDF")

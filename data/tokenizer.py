@@ -1,0 +1,175 @@
+"""Text to tokens and back: tiktoken for our vocabularies, `tokenizers` for imported ones."""
+
+import base64
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import tiktoken
+
+from configs.messages import HeedError, first_line
+
+END = "<|endoftext|>"
+# Marks (\p{M}) count as letters, so that merges span Arabic vowels and Indic signs.
+PATTERN = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{M}\p{N}]?[\p{L}\p{M}]+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Hugging Face spells each byte as one printable character; the unprintable ones move past 255.
+PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+UNPRINTABLE = [byte for byte in range(256) if byte not in PRINTABLE]
+SPELLING = {byte: chr(byte) for byte in PRINTABLE}
+SPELLING |= {byte: chr(256 + index) for index, byte in enumerate(UNPRINTABLE)}
+SPELLED = {character: byte for byte, character in SPELLING.items()}
+
+
+class Tokenizer(ABC):
+    """A special token's name in a text, such as <|endoftext|>, is encoded as plain text."""
+
+    size: int
+    end: int  # the end-of-text token
+    prefix: tuple[int, ...] = ()  # a start token, for imported models that expect one
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def token_bytes(self, token: int) -> bytes: ...
+
+    @abstractmethod
+    def serialise(self) -> bytes: ...
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self.token_bytes(int(token)) for token in ids).decode(errors="replace")
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """What the model is given: with no text at all, the start of a document."""
+        return [*self.prefix, *self.encode(text)] or [self.end]
+
+    def encode_documents(self, texts: list[str]) -> np.ndarray:
+        """The tokens of all the texts, with end of text between them."""
+        ids = [token for text in texts for token in (self.end, *self.encode(text))]
+        return np.array(ids[1:], dtype=np.uint32)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.serialise()).hexdigest()
+
+
+class BytePairs(Tokenizer):
+    def __init__(self, ranks: dict[bytes, int], pattern: str = PATTERN, end: int = 0) -> None:
+        self.ranks, self.pattern, self.end = ranks, pattern, end or len(ranks)
+        if len(set(ranks.values())) < len(ranks) or any(
+            bytes([b]) not in ranks for b in range(256)
+        ):
+            raise ValueError("ranks must be distinct and cover every byte")  # tiktoken would panic
+        self.encoding = tiktoken.Encoding(
+            "heed", pat_str=pattern, mergeable_ranks=ranks, special_tokens={END: self.end}
+        )
+        self.size = self.encoding.n_vocab
+
+    @classmethod
+    def trained(cls, texts: Iterable[str], size: int) -> "BytePairs":
+        import rustbpe
+
+        trainer = rustbpe.Tokenizer()
+        trainer.train_from_iterator(iter(texts), size - 1, pattern=PATTERN)
+        return cls({bytes(token): rank for token, rank in trainer.get_mergeable_ranks()})
+
+    @classmethod
+    def named(cls, name: str) -> "BytePairs":
+        if name == "bytes":
+            return cls({bytes([byte]): byte for byte in range(256)})
+        try:
+            known = tiktoken.get_encoding(name)
+        except (OSError, ValueError) as error:
+            raise HeedError(
+                f"cannot download the {name} encoding ({first_line(error)[:80]}); go online once, "
+                "or use --tokenizer bpe, which needs no network"
+            ) from None
+        return cls(known._mergeable_ranks, known._pat_str, known.eot_token)
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            return self.encoding.encode(text, disallowed_special=())
+        except ValueError:  # the split pattern's stack is finite
+            raise HeedError("the text has a run of over 500,000 blanks; shorten it") from None
+
+    def encode_documents(self, texts: list[str]) -> np.ndarray:
+        if any(END in text for text in texts):
+            return super().encode_documents(texts)
+        return self.encoding.encode_to_numpy(END.join(texts), allowed_special={END})
+
+    def token_bytes(self, token: int) -> bytes:
+        try:
+            return self.encoding.decode_single_token_bytes(token)
+        except KeyError:  # some named encodings leave gaps
+            return b""
+
+    def serialise(self) -> bytes:
+        ranks = {base64.b64encode(token).decode(): rank for token, rank in self.ranks.items()}
+        return json.dumps({"pattern": self.pattern, "end": self.end, "ranks": ranks}).encode()
+
+
+class Imported(Tokenizer):
+    """A Hugging Face tokenizer.json."""
+
+    def __init__(self, definition: str, end: int) -> None:
+        import tokenizers
+
+        self.definition, self.end = definition, end
+        self.inner = tokenizers.Tokenizer.from_str(definition)
+        self.inner.no_padding()
+        self.inner.no_truncation()
+        self.inner.encode_special_tokens = True
+        self.size = max(self.inner.get_vocab().values()) + 1
+        self.added = self.inner.get_added_tokens_decoder()
+        self.byte_level = "ByteLevel" in str(self.inner.decoder)
+        framed = self.inner.encode("a")
+        self.prefix = tuple(framed.ids[: framed.special_tokens_mask.index(0)])
+
+    def encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # Rust refuses lone surrogates
+        # The batch call is the one that lets other threads run.
+        return self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.inner.decode([int(token) for token in ids], skip_special_tokens=False)
+
+    def token_bytes(self, token: int) -> bytes:
+        name = self.inner.id_to_token(token) or ""
+        if token in self.added:
+            return name.encode()
+        if self.byte_level:
+            return bytes(SPELLED[character] for character in name)
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):  # SentencePiece's way to spell a byte
+            return bytes.fromhex(name[3:5])
+        return name.replace("\u2581", " ").encode()
+
+    def serialise(self) -> bytes:
+        return json.dumps({"end": self.end, "tokenizers": self.definition}).encode()
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    content = path.read_bytes()
+    try:
+        stored = json.loads(content)
+        if "tokenizers" in stored:
+            return Imported(stored["tokenizers"], stored["end"])
+        ranks = {base64.b64decode(token): rank for token, rank in stored["ranks"].items()}
+        return BytePairs(ranks, stored["pattern"], stored["end"])
+    except Exception as error:  # `tokenizers` raises bare Exceptions
+        raise HeedError(
+            f"{path} is damaged ({first_line(error)}); restore it from a copy"
+        ) from None
+
+
+def check_name(name: str) -> None:
+    if name not in ("bpe", "bytes") and name not in tiktoken.list_encoding_names():
+        known = ", ".join(["bpe", "bytes", *tiktoken.list_encoding_names()])
+        raise HeedError(f"--tokenizer must be one of {known}, not {name!r}")
