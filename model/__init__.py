@@ -1,0 +1,1 @@
+"""The network, its run folder, and the packages that train, sample and inspect it."""

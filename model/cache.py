@@ -1,0 +1,114 @@
+"""What a model remembers between decoding steps. It is allocated once and never changes shape."""
+
+import copy
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from configs.settings import ModelConfig
+from model.attention import Attend
+from model.formula import per_query_head
+from model.kernels import causal_attention, chunked_linear, fused
+from model.visibility import slot, visible
+
+EMPTY = 2**30  # the position of a slot that holds nothing: in every query's future
+
+
+class Cache:
+    """Keys and values for `rows` texts of up to `length` tokens; for linear attention, their sums."""
+
+    def __init__(self, config: ModelConfig, rows: int, length: int, like: Tensor) -> None:
+        self.config = config
+        self.keys: list[Tensor] = []
+        self.values: list[Tensor] = []
+        self.sums: list[Tensor] = []
+        slots = (
+            0 if config.attention == "linear" else int(slot(config, torch.arange(length)).max()) + 1
+        )
+        self.held = torch.full((rows, slots), EMPTY, device=like.device)  # each slot's position
+        for _ in range(config.layers):
+            if slots:
+                self.keys.append(like.new_zeros(rows, config.kv_heads, slots, config.key_dim))
+                self.values.append(like.new_zeros(rows, config.kv_heads, slots, config.value_dim))
+            else:
+                shape = rows, config.kv_heads, config.key_dim, config.value_dim + 1
+                self.sums.append(like.new_zeros(shape, dtype=torch.float32))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.held, *self.keys, *self.values, *self.sums]
+
+    def row(self, index: int) -> Self:
+        """One text's part of the cache, sharing its memory."""
+        part, rows = copy.copy(self), slice(index, index + 1)
+        part.held = self.held[rows]
+        part.keys, part.values, part.sums = (
+            [tensor[rows] for tensor in group] for group in (self.keys, self.values, self.sums)
+        )
+        return part
+
+    def open(self, positions: Tensor, restart: bool = False) -> Attend:
+        """Admit the tokens at `positions` [rows, tokens], and return the attention for their pass.
+
+        With `restart`, they begin a new text. Several tokens at once must align across rows.
+        """
+        if restart:
+            self.held.fill_(EMPTY)
+            for sums in self.sums:
+                sums.zero_()
+        if self.sums:
+            return self.attend_linearly
+        if positions.size(1) == 1:
+            return self.open_step(positions)
+        return self.open_chunk(positions, restart)
+
+    def attend_linearly(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output, sums = chunked_linear(query, key, value, self.sums[layer])
+        self.sums[layer].copy_(sums)
+        return output
+
+    def open_step(self, positions: Tensor) -> Attend:
+        """One token a row: store its key and value, then read the whole cache."""
+        config, rows = self.config, len(positions)
+        slots = slot(config, positions)
+        self.held.scatter_(1, slots, positions)
+        mask = visible(config, positions, self.held)[:, None, None]
+        slots = slots[:, None, :, None]
+        key_slots = slots.expand(-1, config.kv_heads, -1, config.key_dim)
+        value_slots = slots.expand(-1, config.kv_heads, -1, config.value_dim)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys = self.keys[layer].scatter_(2, key_slots, key)
+            values = self.values[layer].scatter_(2, value_slots, value)
+            # Heads that share keys go in as several queries of one head, so nothing is copied.
+            output = fused(
+                query.reshape(rows, config.kv_heads, -1, config.key_dim), keys, values, mask
+            )
+            return output.reshape(rows, config.heads, 1, -1)
+
+        return attend
+
+    def open_chunk(self, positions: Tensor, restart: bool) -> Attend:
+        """Several tokens: read first, since storing them may evict keys that the earliest need."""
+        config, new = self.config, positions[0]
+        if not restart:
+            mask = visible(
+                config, positions[..., None], torch.cat([self.held, positions], 1)[:, None]
+            )
+        kept = visible(config, new[-1], new).nonzero()[:, 0]
+        slots = slot(config, new[kept])
+        self.held[:, slots] = new[kept]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if restart:
+                output = causal_attention(config, query, key, value)
+            else:
+                keys = per_query_head(torch.cat([self.keys[layer], key], dim=2), query)
+                values = per_query_head(torch.cat([self.values[layer], value], dim=2), query)
+                output = fused(query, keys, values, mask[:, None])
+            self.keys[layer].index_copy_(2, slots, key.index_select(2, kept))
+            self.values[layer].index_copy_(2, slots, value.index_select(2, kept))
+            return output
+
+        return attend

@@ -1,0 +1,56 @@
+"""Attention as the textbook writes it. Inspection uses it, and every fast path is tested on it.
+
+Queries, keys and values are [..., heads, tokens, size]. A mask is True where a query may look.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from configs.settings import ModelConfig
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """softmax(Q K^T / sqrt(d)) V, and its weights. Keys may come from another sequence."""
+    key, value = per_query_head(key, query), per_query_head(value, query)
+    scores = query @ key.mT / math.sqrt(query.size(-1))  # [..., queries, keys]
+    if mask is not None:
+        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    weights = scores.softmax(dim=-1)
+    if mask is not None:
+        weights = weights * mask  # a query that may see nothing reads nothing
+    return weights @ value, weights
+
+
+def linear_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The same, with exp(q . k) replaced by positive(q) . positive(k)."""
+    key, value = per_query_head(key, query), per_query_head(value, query)
+    scores = positive(query) @ positive(key).mT
+    if mask is not None:
+        scores = scores * mask
+    weights = scores / scores.sum(dim=-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).tiny)
+    return weights @ value, weights
+
+
+def positive(x: Tensor) -> Tensor:
+    return F.elu(x) + 1
+
+
+def per_query_head(x: Tensor, query: Tensor) -> Tensor:
+    """Grouped-query attention: each key/value head serves several neighbouring query heads."""
+    if min(x.ndim, query.ndim) < 3 or x.size(-3) >= query.size(-3):
+        return x
+    return x.repeat_interleave(query.size(-3) // x.size(-3), dim=-3)
+
+
+def textbook(
+    config: ModelConfig, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    formula = linear_attention if config.attention == "linear" else attention
+    return formula(query, key, value, mask)

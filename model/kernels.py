@@ -1,0 +1,91 @@
+"""Fast causal attention for whole sequences. None of these stores a tokens x tokens matrix."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from configs.settings import ModelConfig
+from model.formula import per_query_head, positive
+from model.visibility import causal_mask, shared, visible
+
+BLOCK = 64  # queries handled together: enough to keep a matrix product busy
+
+
+def causal_attention(config: ModelConfig, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if config.attention == "linear":
+        return chunked_linear(query, key, value)[0]
+    key, value = per_query_head(key, query), per_query_head(value, query)
+    if config.attention == "full":
+        return fused(query, key, value)
+    return blocked(config, query, key, value)
+
+
+def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """torch's flash kernel; causal when there is no mask."""
+    key_dim, value_dim = key.size(-1), value.size(-1)
+    if key_dim != value_dim:  # the kernel wants one width, and zeros change no dot product
+        width = max(key_dim, value_dim)
+        query, key, value = (F.pad(x, (0, width - x.size(-1))) for x in (query, key, value))
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=key_dim**-0.5
+    )
+    return output if key_dim == value_dim else output[..., :value_dim]
+
+
+def blocked(config: ModelConfig, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Window and sparse attention: each block of queries reads its local keys and the shared ones."""
+    batch, heads, length, _ = query.shape
+    if config.attention == "window":
+        size, behind = max(BLOCK, config.window // 2), config.window - 1
+        shared_keys = torch.arange(min(config.global_tokens, length), device=query.device)
+    else:
+        size, behind = config.stride * math.ceil(BLOCK / config.stride), 0
+        shared_keys = torch.arange(length // config.stride, device=query.device)
+        shared_keys = (shared_keys + 1) * config.stride - 1
+    if length <= behind + size + len(shared_keys):  # one block would read every key anyway
+        return fused(query, key, value, causal_mask(config, length, query.device))
+
+    starts = torch.arange(0, length, size, device=query.device)[:, None]
+    local = starts + torch.arange(-behind, size, device=query.device)  # [blocks, local keys]
+    keys = torch.cat([shared_keys.expand(len(starts), -1), local], dim=1)
+    # A shared key inside the local run would otherwise be read twice.
+    once = F.pad((local >= 0) & ~shared(config, local), (len(shared_keys), 0), value=True)
+    mask = visible(config, local[:, behind:, None], keys[:, None]) & once[:, None]
+
+    def gather(x: Tensor) -> Tensor:  # to [batch * heads, blocks, keys, size]
+        rows = x.flatten(0, 1).index_select(1, keys.clamp(0, length - 1).flatten())
+        return rows.unflatten(1, keys.shape)
+
+    output = fused(in_blocks(query, size).flatten(0, 1), gather(key), gather(value), mask[None])
+    return output.reshape(batch, heads, -1, value.size(-1))[:, :, :length]
+
+
+def chunked_linear(
+    query: Tensor, key: Tensor, value: Tensor, state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Linear attention, and its state afterwards: the sum of key x value over all tokens so far."""
+    length, dtype = query.size(2), value.dtype
+    groups = query.size(1) // key.size(1)
+    with torch.autocast(query.device.type, enabled=False):  # long sums need fp32
+        value = F.pad(value.float(), (0, 1), value=1.0)  # a column of ones sums the weights
+        parts = positive(query.float()), positive(key.float()), value
+        query, key, value = (in_blocks(x, min(BLOCK, length)) for x in parts)
+        sums = key.mT @ value  # [batch, kv_heads, chunks, key_dim, value_dim + 1]
+        start = torch.zeros_like(sums[:, :, :1]) if state is None else state[:, :, None]
+        before = torch.cat([start, sums[:, :, :-1]], dim=2).cumsum(dim=2)
+        query = query.unflatten(1, (-1, groups))
+        earlier_chunks = query @ before[:, :, None]
+        own_chunk = (query @ key[:, :, None].mT).tril() @ value[:, :, None]
+    output = (earlier_chunks + own_chunk).flatten(1, 2).flatten(2, 3)[:, :, :length]
+    output, total = output.split([value.size(-1) - 1, 1], dim=-1)
+    output = output / total.clamp(min=torch.finfo(total.dtype).tiny)
+    return output.to(dtype), before[:, :, -1] + sums[:, :, -1]
+
+
+def in_blocks(x: Tensor, size: int) -> Tensor:
+    """[batch, heads, tokens, d] to [batch, heads, blocks, size, d], padded with zeros."""
+    if x.size(2) % size:
+        x = F.pad(x, (0, 0, 0, -x.size(2) % size))
+    return x.unflatten(2, (-1, size))

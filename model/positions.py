@@ -1,0 +1,30 @@
+"""Two ways to tell the model where a token stands: rotate queries and keys, or add waves."""
+
+import torch
+from torch import Tensor
+
+Rotation = tuple[Tensor, Tensor]
+
+
+def angles(positions: Tensor, size: int, base: float) -> Tensor:
+    """[..., size / 2] angles, always in fp32: bf16 cannot tell position 2,047 from 2,048."""
+    exponents = torch.arange(0, size, 2, device=positions.device, dtype=torch.float32) / size
+    return positions[..., None] * (1 / base**exponents)
+
+
+def rotation(positions: Tensor, size: int, base: float) -> Rotation:
+    """RoPE's cosines and signed sines, [batch, tokens, 1, size], for `rotate`."""
+    angle = angles(positions, size, base)[:, :, None]
+    cos, sin = angle.cos(), angle.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, turn: Rotation) -> Tensor:
+    """Turn each pair (x[i], x[i + size / 2]) by its angle."""
+    cos, sin = turn
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin).type_as(x)
+
+
+def sinusoids(positions: Tensor, size: int, base: float) -> Tensor:
+    angle = angles(positions, size, base)
+    return torch.stack([angle.sin(), angle.cos()], -1).flatten(-2)[..., :size]
