@@ -1,0 +1,1 @@
+"""Attention maps, head scores, figures and the page."""

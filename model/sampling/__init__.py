@@ -1,0 +1,1 @@
+"""Generation: the decode loop, its filters and the check on the cache."""

@@ -1,0 +1,101 @@
+"""Setting up Lightning's Trainer, and running it."""
+
+import logging
+import os
+import signal
+import warnings
+from contextlib import ExitStack
+from shlex import quote
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from configs.command import command, out_of_memory
+from configs.messages import HeedError, is_leader, notice
+from configs.settings import Settings
+from data.corpus import Corpus
+from model.run import Run
+from model.training.module import Learner
+from model.training.recorder import Recorder
+from model.training.schedule import Schedule
+from model.training.supervisor import Supervisor
+from model.training.tracking import Tracker
+
+PRECISIONS: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+
+
+def fit(
+    run: Run,
+    settings: Settings,
+    corpus: Corpus,
+    device: torch.device,
+    start: dict[str, Any],
+    began: float,
+    tracker: Tracker | None,
+    resume: bool,
+) -> None:
+    """Train until the budget is spent. A signal saves, then raises; other ranks exit at the end."""
+    for name in ("lightning.pytorch", "lightning.fabric"):  # adverts, and lists of absent devices
+        logging.getLogger(name).setLevel(logging.ERROR)
+    schedule = Schedule(settings, start, began, len(corpus.val))
+    if resume:
+        rate = f"learning rate {schedule.rate():.2g}"
+        notice(f"resuming at step {schedule.step}, {'the end' if schedule.progress >= 1 else rate}")
+    learner = Learner(settings, corpus, start, began)
+    with ExitStack() as cleanup, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="lightning")
+        if device.type == "cuda":
+            cleanup.callback(
+                torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+            )
+            torch.set_float32_matmul_precision("high")  # TF32
+        recorder = Recorder(run, learner, tracker) if is_leader() else None
+        supervisor = Supervisor(learner, recorder, cleanup)
+        ranks = settings.devices * settings.nodes
+        slurm = SLURMEnvironment.detect() and "LOCAL_WORLD_SIZE" not in os.environ
+        trainer = lightning.Trainer(
+            accelerator=device.type,
+            devices=settings.devices if device.index is None else [device.index],
+            num_nodes=settings.nodes,
+            strategy="ddp" if ranks > 1 else "auto",
+            precision=PRECISIONS[settings.precision],
+            plugins=SLURMEnvironment(auto_requeue=False) if slurm else None,  # it saves in mid-step
+            callbacks=[supervisor],
+            max_epochs=-1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            use_distributed_sampler=False,
+        )
+        try:
+            trainer.fit(learner)
+        except SIGTERMException:  # before the first step; Lightning would exit with 0
+            supervisor.signal = signal.SIGTERM
+        except (MemoryError, RuntimeError) as error:
+            if not out_of_memory(error):
+                raise
+            raise HeedError(
+                "out of memory; the run keeps its last checkpoint. Go on with --resume and a "
+                f"--micro-batch below {settings.micro_batch}, or start a smaller model"
+            ) from None
+    if ranks > 1:
+        torch.distributed.destroy_process_group()
+    if not is_leader():
+        raise SystemExit(0)
+    if supervisor.failure:
+        raise supervisor.failure
+    if supervisor.signal:
+        notice(
+            f"stopped and saved; go on with: {command('train')} --resume --out {quote(str(run.folder))}"
+        )
+        raise (
+            KeyboardInterrupt
+            if supervisor.signal == signal.SIGINT
+            else SystemExit(128 + supervisor.signal)
+        )
+    if settings.minutes and not resume and not learner.schedule.timed_out:
+        notice("ended early: more passes over so little text would only memorise it")

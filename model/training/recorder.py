@@ -1,0 +1,54 @@
+"""What rank 0 writes while a run trains: metrics, validations, weights and the training state."""
+
+import math
+from typing import Any
+
+import torch
+
+from configs.messages import notice
+from model.inspection.heads import head_scores
+from model.run import Run
+from model.scoring import score
+from model.training.module import Learner
+from model.training.tracking import Tracker
+
+
+class Recorder:
+    def __init__(self, run: Run, learner: Learner, tracker: Tracker | None) -> None:
+        self.run, self.learner, self.tracker = run, learner, tracker
+        self.text = run.load_text()
+        self.best = run.checkpoints().get("best", {}).get("bits_per_byte", math.inf)
+
+    def log(self, values: dict[str, Any]) -> None:
+        schedule = self.learner.schedule
+        self.run.log({"step": schedule.step, "seconds": round(schedule.now(), 3)} | values)
+        if self.tracker:
+            self.tracker.log(schedule.step, values)
+
+    def checkpoint(self, validate: bool, snapshot: bool) -> None:
+        """The state goes last: a crash before it only means that some steps are taken again."""
+        learner, model = self.learner, self.learner.model
+        step, names = learner.schedule.step, ["last"]
+        if not torch.stack([weight.norm() for weight in model.parameters()]).isfinite().all():
+            raise FloatingPointError
+        facts: dict[str, Any] = {}
+        if validate:
+            with learner.trainer.precision_plugin.forward_context():
+                result = score(model, learner.corpus.val, learner.corpus.val_bytes)
+            if not math.isfinite(result.loss):
+                raise FloatingPointError
+            facts = {"val_loss": result.loss, "bits_per_byte": result.bits_per_byte}
+            notice(f"step {step:,}: {result.bits_per_byte:.3f} bits per byte on held-out text")
+            if result.bits_per_byte < self.best:
+                self.best = result.bits_per_byte
+                names.append("best")
+        if validate or snapshot:
+            scores = head_scores(model, *self.text)
+            heads = {
+                name: value.double().round(decimals=4).tolist() for name, value in scores.items()
+            }
+            self.log(facts | {"heads": heads})
+        if snapshot:
+            names.append(f"step-{step:06d}")
+        self.run.save_weights(names, model, step=step, **facts)
+        self.run.save_state(learner.state())
