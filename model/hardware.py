@@ -1,7 +1,9 @@
 """The device at hand: which one to use, and what it can do."""
 
+import ctypes
 import math
 import os
+import platform
 
 import torch
 
@@ -74,6 +76,14 @@ def describe(device: torch.device) -> Hardware:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else math.inf
     name = f"{cores()}-core CPU" if device.type == "cpu" else "Apple GPU"
     return Hardware(device.type, name, cores(), memory, native_bf16(device))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the system, and faults them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def has_compiler(device: torch.device) -> bool:

@@ -17,6 +17,7 @@ from configs.command import command, out_of_memory
 from configs.messages import HeedError, is_leader, notice
 from configs.settings import Settings
 from data.corpus import Corpus
+from model.hardware import keep_freed_memory
 from model.run import Run
 from model.training.module import Learner
 from model.training.recorder import Recorder
@@ -44,6 +45,7 @@ def fit(
     if resume:
         rate = f"learning rate {schedule.rate():.2g}"
         notice(f"resuming at step {schedule.step}, {'the end' if schedule.progress >= 1 else rate}")
+    keep_freed_memory()
     learner = Learner(settings, corpus, start, began)
     with ExitStack() as cleanup, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")

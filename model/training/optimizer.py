@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 from configs.settings import Settings
 from model.gpt import GPT
 
-MOMENTUM = 0.9
+MOMENTUM = 0.93
 # Each row is an odd quintic that pushes singular values toward 1; the first is the steepest.
 QUINTICS = [(5.3, -13.5, 9.6), (3.6, -3.9, 1.2), (2.5, -1.9, 0.5)]
 
@@ -41,13 +41,13 @@ class MuonAdamW(torch.optim.Optimizer):
         groups = [
             {"params": same, "muon": True, "rate": 1, "decay": decay} for same in shapes.values()
         ]
-        embedding_rate = 0.3 if settings.init else 10
+        embedding_rate = 0.2 if settings.init else 7
         groups += [{"params": [model.embedding.weight], "rate": embedding_rate, "decay": decay / 3}]
         if not model.config.tied:
-            groups += [{"params": [model.head.weight], "rate": 0.3, "decay": decay / 3}]
+            groups += [{"params": [model.head.weight], "rate": 0.2, "decay": decay / 3}]
         placed = {weight for group in groups for weight in group["params"]}
         groups += [
-            {"params": [w for w in model.parameters() if w not in placed], "rate": 0.5, "decay": 0}
+            {"params": [w for w in model.parameters() if w not in placed], "rate": 0.3, "decay": 0}
         ]
         super().__init__(groups, {"lr": settings.lr, "muon": False})
 

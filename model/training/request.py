@@ -14,6 +14,11 @@ from data.sources import absolute
 from data.tokenizer import Tokenizer, check_name, read_tokenizer
 
 BUDGET = {"steps", "minutes"}
+DEPENDANTS = {
+    "model.attention": {f"model.{name}" for name in VARIANT_SETTINGS},
+    "sources": {"subset", "split"},
+    "tokenizer": {"vocab"},
+}
 # These suit one kind of device, and are planned again on another.
 FITTED = {"precision", "compile", "micro_batch", "devices"}
 # A resumed run may change these. Changed text is caught by its digest.
@@ -39,19 +44,16 @@ def read_request(flags: Choices, config: str | None) -> Request:
             flags.get(name, base.get(name)) == base.get(name) for name in ("tokenizer", "vocab")
         ):
             tokenizer = read_tokenizer(Path(config) / "vocabulary.json")
+        if with_absolute_paths(flags).get("sources", base["sources"]) != base["sources"]:
+            base = {name: value for name, value in base.items() if name not in TEXT}
     elif config:
         base = read_config(config)
     flags, base = with_absolute_paths(flags), with_absolute_paths(base)
     # A flag also displaces the settings that went with the value it replaces.
-    dependants = {
-        "model.attention": {f"model.{name}" for name in VARIANT_SETTINGS},
-        "sources": {"val", "subset", "split", "column"},
-        "tokenizer": {"vocab"},
-        "steps": BUDGET,
-        "minutes": BUDGET,
-    }
-    changed = [name for name in dependants if name in flags and name in base.keys() | BUDGET]
-    displaced = {n for name in changed if flags[name] != base.get(name) for n in dependants[name]}
+    displaced = set(BUDGET) if BUDGET & flags.keys() else set()
+    for name, dependants in DEPENDANTS.items():
+        if name in flags and flags[name] != ({"tokenizer": "bpe"} | base).get(name, flags[name]):
+            displaced |= dependants
     choices = {name: value for name, value in base.items() if name not in displaced} | flags
     check_name(choices.get("tokenizer", "bpe"))
     if "vocab" in choices and choices.get("tokenizer", "bpe") != "bpe":

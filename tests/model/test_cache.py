@@ -1,0 +1,108 @@
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import heed
+import model.cache
+import model.kernels
+from heed import GPT, HeedError, ModelConfig
+from model.cache import Cache
+from model.sampling.verify import randomise
+from tests.support import VARIANTS, random_config, random_lm
+
+
+@pytest.mark.parametrize("seed", range(40))
+@torch.no_grad()
+def test_any_way_of_feeding_the_cache_gives_the_recomputed_logits(seed):
+    config, pick = random_config(seed, context=200), random.Random(seed).choice
+    gpt, ids = randomise(GPT(config)), torch.randint(256, (2, 200))
+    cache, at, logits = Cache(config, 2, 200, gpt.embedding.weight), 0, []
+    while at < 200:
+        positions = torch.arange(at, min(200, at + pick([1, 1, 1, 2, 9, 90]))).expand(2, -1)
+        attend = cache.open(positions, restart=at == 0)
+        logits.append(gpt(ids[:, positions[0]], positions, attend))
+        at += positions.size(1)
+    assert_close(torch.cat(logits, 1), gpt(ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@torch.no_grad()
+def test_no_token_sees_the_future(seed):
+    gpt, ids = randomise(GPT(random_config(seed))), torch.randint(255, (1, 200))
+    cut, changed = random.Random(seed).randint(1, 199), ids.clone()
+    changed[:, cut:] += 1
+    assert torch.equal(gpt(ids)[:, :cut], gpt(changed)[:, :cut])
+    assert not torch.allclose(gpt(ids)[:, cut], gpt(changed)[:, cut])
+
+
+def test_the_cache_is_as_small_as_each_variant_allows():
+    def size(length, **shape):
+        cache = Cache(ModelConfig(**shape), 1, length, torch.zeros(1))
+        return sum(tensor.numel() for tensor in cache.keys + cache.values + cache.sums)
+
+    per_token = 2 * 2 * 64
+    assert size(100) == 100 * per_token == 4 * size(100, kv_heads=1)
+    assert size(100, **VARIANTS["window"]) == (5 + 2) * per_token
+    assert size(100, attention="sparse", stride=10) == (9 + 10) * per_token
+    assert size(100, attention="linear") == size(10_000, attention="linear")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_check_passes_every_variant(variant):
+    assert 0 < heed.check(**VARIANTS[variant]) < 1e-4
+
+
+def wrong_position(monkeypatch):
+    original = GPT.forward
+
+    def forward(self, ids, positions=None, attend=None, last_only=False):
+        decoding = attend is not None and not last_only
+        return original(self, ids, positions + 1 if decoding else positions, attend, last_only)
+
+    monkeypatch.setattr(GPT, "forward", forward)
+
+
+def stale_slot(monkeypatch):
+    original = Cache.open_step
+
+    def open_step(self, positions):
+        attend = original(self, positions)
+
+        def forgetful(layer, query, key, value):
+            if positions[0, 0] == 8:  # this token's slot keeps what its neighbour wrote
+                key, value = (
+                    self.keys[layer][:, :, 7:8].clone(),
+                    self.values[layer][:, :, 7:8].clone(),
+                )
+            return attend(layer, query, key, value)
+
+        return forgetful
+
+    monkeypatch.setattr(Cache, "open_step", open_step)
+
+
+@pytest.mark.parametrize("fault", [wrong_position, stale_slot])
+@pytest.mark.parametrize(
+    "loading", [{"precision": p} for p in ("fp32", "bf16", "fp16")] + [{"int8": True}]
+)
+def test_a_faulty_cache_fails_at_every_precision(fault, loading, monkeypatch):
+    lm, how = random_lm(loading), {"tokens": 20, "verify": True, "seed": 0, "ignore_end": True}
+    lm.generate("Hello", **how)
+    fault(monkeypatch)
+    with pytest.raises(HeedError, match="disagree"):
+        lm.generate("Hello", **how)
+
+
+def test_check_names_the_first_position_where_the_cache_differs(monkeypatch):
+    stale_slot(monkeypatch)
+    with pytest.raises(HeedError, match="cache differs at position 8:"):
+        heed.check()
+
+
+def test_check_finds_a_leak_of_the_future(monkeypatch):
+    unmasked = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(model.kernels, "fused", unmasked)
+    with pytest.raises(HeedError, match="future leaks into position 0"):
+        heed.check()
