@@ -1,4 +1,4 @@
-"""Builds the wheel as one package, `heed`, so that `model` and `data` cannot shadow a user's files."""
+"""Builds the wheel as one package, `heed`: a top-level `model` would clash with users' files."""
 
 import re
 import tempfile

@@ -58,7 +58,8 @@ def inspect_model(lm: "LanguageModel", text: str | None, given: Choices, out: Pa
 
 def read_arguments(argv: list[str]) -> Choices:
     parser = Parser("inspect", __doc__, "RUN [TEXT] [options]")
-    add, switch = parser.add_argument, {"action": "store_const", "const": True}
+    add = parser.add_argument
+    switch: Choices = {"action": "store_const", "const": True}
     add("run", metavar="RUN", help="a run folder, a Hugging Face folder or hf:NAME")
     add("text", nargs="?", metavar="TEXT", help="without it: a table of the heads and their roles")
     add("--file", metavar="F", help="read the text from a UTF-8 file")

@@ -19,7 +19,7 @@ def option(default: Any, help: str, low: float = -math.inf, high: float = math.i
 
 def options(kind: Any) -> dict[str, dataclasses.Field]:
     """The options of a dataclass and of those nested in it, by dotted name."""
-    found = {}
+    found: dict[str, dataclasses.Field] = {}
     for field in dataclasses.fields(kind):
         if dataclasses.is_dataclass(field.type):
             found |= {f"{field.name}.{name}": f for name, f in options(field.type).items()}

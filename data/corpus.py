@@ -1,4 +1,4 @@
-"""Prepared corpora: token files, made once and reused while text, split and tokenizer stay the same."""
+"""Token files, made once and reused while the text, split and tokenizer stay the same."""
 
 import dataclasses
 import hashlib
@@ -148,7 +148,7 @@ def fingerprint(source: Source) -> str | None:
 def tokenise(
     text: Text, spans: Sequence[Span], tokenizer: Tokenizer
 ) -> Iterator[tuple[np.ndarray, int]]:
-    """Tokens, a chunk at a time and on all cores, each with the bytes of text that it stands for."""
+    """Chunks of tokens, made on all cores, each with the bytes of text that it stands for."""
 
     def encode(chunk: list[str]) -> tuple[np.ndarray, int]:
         return tokenizer.encode_documents(chunk), sum(len(part.encode()) for part in chunk)

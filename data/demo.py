@@ -10,8 +10,12 @@ def demo_text() -> str:
     from pydoc_data.topics import topics
 
     # Topics share paragraphs, and a repeated one would be both trained on and held out.
-    paragraphs = (part.strip("\n") for name in sorted(topics) for part in topics[name].split("\n\n"))
-    return "\n\n".join({" ".join(part.split()): part for part in paragraphs if part.strip()}.values())
+    paragraphs = (
+        part.strip("\n") for name in sorted(topics) for part in topics[name].split("\n\n")
+    )
+    return "\n\n".join(
+        {" ".join(part.split()): part for part in paragraphs if part.strip()}.values()
+    )
 
 
 def demo_file(folder: Path) -> Path:

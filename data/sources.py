@@ -89,7 +89,7 @@ def walk(paths: list[Path], barred: set[object], skipped: list[str]) -> list[Pat
 
 
 def is_binary(path: Path) -> bool:
-    """Pictures and the like. A file named as text is never skipped: its reader says what is wrong."""
+    """Pictures and the like. A file named as text is left to its reader, which names the fault."""
     if suffix(path) in KNOWN_SUFFIXES:
         return False
     with open_bytes(path) as file:

@@ -9,14 +9,14 @@ from torch import Tensor
 from configs.settings import ModelConfig
 from model.attention import Attend
 from model.formula import per_query_head
-from model.kernels import causal_attention, chunked_linear, fused
+from model.kernels import causal_attention, chunked_linear, fused, read_cache
 from model.visibility import slot, visible
 
 EMPTY = 2**30  # the position of a slot that holds nothing: in every query's future
 
 
 class Cache:
-    """Keys and values for `rows` texts of up to `length` tokens; for linear attention, their sums."""
+    """Keys and values for `rows` texts of up to `length` tokens, or linear attention's sums."""
 
     def __init__(self, config: ModelConfig, rows: int, length: int, like: Tensor) -> None:
         self.config = config
@@ -26,7 +26,7 @@ class Cache:
         slots = (
             0 if config.attention == "linear" else int(slot(config, torch.arange(length)).max()) + 1
         )
-        self.held = torch.full((rows, slots), EMPTY, device=like.device)  # each slot's position
+        self.held = torch.full((slots, rows), EMPTY, device=like.device)  # each slot's position
         for _ in range(config.layers):
             if slots:
                 self.keys.append(like.new_zeros(rows, config.kv_heads, slots, config.key_dim))
@@ -39,14 +39,25 @@ class Cache:
     def tensors(self) -> list[Tensor]:
         return [self.held, *self.keys, *self.values, *self.sums]
 
+    def over(self, tensors: list[Tensor]) -> Self:
+        """The same kind of cache, made of other tensors."""
+        other, count = copy.copy(self), len(self.keys)
+        other.held, *rest = tensors
+        other.keys, other.values, other.sums = (
+            rest[:count],
+            rest[count : 2 * count],
+            rest[2 * count :],
+        )
+        return other
+
     def row(self, index: int) -> Self:
         """One text's part of the cache, sharing its memory."""
-        part, rows = copy.copy(self), slice(index, index + 1)
-        part.held = self.held[rows]
-        part.keys, part.values, part.sums = (
-            [tensor[rows] for tensor in group] for group in (self.keys, self.values, self.sums)
-        )
-        return part
+        rows = slice(index, index + 1)
+        return self.over([self.held[:, rows], *(tensor[rows] for tensor in self.tensors[1:])])
+
+    def first(self, slots: int) -> Self:
+        """The same cache, for a step that need not read its slots past these."""
+        return self.over([self.held[:slots], *self.tensors[1:]])
 
     def open(self, positions: Tensor, restart: bool = False) -> Attend:
         """Admit the tokens at `positions` [rows, tokens], and return the attention for their pass.
@@ -70,22 +81,22 @@ class Cache:
 
     def open_step(self, positions: Tensor) -> Attend:
         """One token a row: store its key and value, then read the whole cache."""
-        config, rows = self.config, len(positions)
-        slots = slot(config, positions)
-        self.held.scatter_(1, slots, positions)
-        mask = visible(config, positions, self.held)[:, None, None]
-        slots = slots[:, None, :, None]
-        key_slots = slots.expand(-1, config.kv_heads, -1, config.key_dim)
-        value_slots = slots.expand(-1, config.kv_heads, -1, config.value_dim)
+        config, (used, rows) = self.config, self.held.shape
+        each, slots = torch.arange(rows, device=positions.device)[:, None], slot(config, positions)
+        self.held[slots, each] = positions
+        bias = (
+            visible(config, positions, self.held.T)[:, None, None].type_as(self.keys[0]).log()
+        )  # 0 or -inf
+        place = (
+            each[:, None],
+            torch.arange(config.kv_heads, device=positions.device)[:, None],
+            slots[:, None],
+        )
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys = self.keys[layer].scatter_(2, key_slots, key)
-            values = self.values[layer].scatter_(2, value_slots, value)
-            # Heads that share keys go in as several queries of one head, so nothing is copied.
-            output = fused(
-                query.reshape(rows, config.kv_heads, -1, config.key_dim), keys, values, mask
-            )
-            return output.reshape(rows, config.heads, 1, -1)
+            keys = self.keys[layer].index_put_(place, key)
+            values = self.values[layer].index_put_(place, value)
+            return read_cache(query, keys.narrow(2, 0, used), values.narrow(2, 0, used), bias)
 
         return attend
 
@@ -94,11 +105,11 @@ class Cache:
         config, new = self.config, positions[0]
         if not restart:
             mask = visible(
-                config, positions[..., None], torch.cat([self.held, positions], 1)[:, None]
+                config, positions[..., None], torch.cat([self.held.T, positions], 1)[:, None]
             )
         kept = visible(config, new[-1], new).nonzero()[:, 0]
         slots = slot(config, new[kept])
-        self.held[:, slots] = new[kept]
+        self.held[slots] = new[kept, None]
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             if restart:

@@ -66,7 +66,8 @@ def export_run(run: str, destination: str, step: str) -> None:
 
 
 def their_weights(model: GPT) -> dict[str, Tensor]:
-    config, ours, theirs = model.config, dict(model.named_parameters()), {}
+    config, ours = model.config, dict(model.named_parameters())
+    theirs: dict[str, Tensor] = {}
     if ours.keys() != weight_names(config).keys():
         raise HeedError(f"cannot export: {EDITED}")
     for name, parts in weight_names(config).items():

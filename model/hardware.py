@@ -4,6 +4,10 @@ import ctypes
 import math
 import os
 import platform
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -89,9 +93,7 @@ def keep_freed_memory() -> None:
 def has_compiler(device: torch.device) -> bool:
     if device.type != "cpu":
         return describe(device).compiler
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        return bool(get_cpp_compiler())
-    except RuntimeError:
-        return False
+    # Those that torch looks for. Asking torch would import its whole compiler.
+    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    return bool(shutil.which(os.environ.get("CXX", usual))) and headers.exists()

@@ -89,7 +89,8 @@ def read_config(path: Path, origin: str) -> tuple[ModelConfig, int]:
             raise HeedError(f"{origin} sets {name} to {theirs[name]}, which Heed does not support")
     shape = {ours: theirs[name] for ours, name in SETTINGS.items() if theirs.get(name) is not None}
     end = theirs.get("eos_token_id") or 0
-    config = ModelConfig(**{"context": 2048} | shape, qk_norm=kind == "qwen3")
+    shape.setdefault("context", 2048)
+    config = ModelConfig(**shape, qk_norm=kind == "qwen3")
     return config, end[0] if isinstance(end, list) else end
 
 

@@ -34,8 +34,21 @@ def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None)
     return output if key_dim == value_dim else output[..., :value_dim]
 
 
+def read_cache(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """One new token a row, with its mask as numbers to add to the scores."""
+    rows, kv_heads, _, key_dim = keys.shape
+    # Heads that share keys go in as several queries of one head, so nothing is copied.
+    grouped = query.reshape(rows, kv_heads, -1, key_dim)
+    if query.is_cpu and torch.compiler.is_compiling():  # as sums, it fuses with its neighbours
+        scores = (grouped[:, :, :, None] * keys[:, :, None]).sum(-1) * key_dim**-0.5 + bias
+        output = (scores.softmax(-1)[..., None] * values[:, :, None]).sum(-2)
+    else:
+        output = fused(grouped, keys, values, bias)
+    return output.reshape(rows, query.size(1), 1, -1)
+
+
 def blocked(config: ModelConfig, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Window and sparse attention: each block of queries reads its local keys and the shared ones."""
+    """Window and sparse attention: a block of queries reads its local keys and the shared ones."""
     batch, heads, length, _ = query.shape
     if config.attention == "window":
         size, behind = max(BLOCK, config.window // 2), config.window - 1

@@ -24,6 +24,7 @@ from model.huggingface import import_model
 from model.inspection.heads import Scores, ablations, head_scores
 from model.inspection.history import History
 from model.run import Run
+from model.sampling.compiled import Step, compiled_step
 from model.sampling.continuation import Continuation
 from model.sampling.decode import decode
 from model.sampling.packing import pack
@@ -47,9 +48,13 @@ class LanguageModel:
         self.tokenizer, self.run, self.context = tokenizer, run, model.config.context
         self.precision = "int8" if how.int8 else precision
         self.compile = how.compile
-        if how.compile and not has_compiler(device):
-            notice("found no compiler for this device, so decoding runs uncompiled")
-            self.compile = False
+
+    @functools.cached_property
+    def compiled(self) -> Step | None:
+        if has_compiler(self.model.device):
+            return compiled_step(self.model)
+        notice("found no compiler for this device, so decoding runs uncompiled")
+        return None
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text)
@@ -70,7 +75,7 @@ class LanguageModel:
         return self.model(tensor.to(self.model.device)[None])[0].float().cpu()
 
     def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> Any:
-        """The continuation; a flat list, prompt by prompt, for a list of prompts or for `samples`."""
+        """The continuation; for several prompts or `samples`, a flat list, prompt by prompt."""
         how = sampling(options)
         prompts = [prompt] if isinstance(prompt, str) else prompt
         rows = [row for row in self.continuations(prompts, how) if row.done]
@@ -102,19 +107,20 @@ class LanguageModel:
             notice(
                 f"a prompt of {longest:,} tokens is cut to its last {self.context:,}, the context"
             )
-        compile = self.compile
-        if compile is None:
-            compile = how.tokens >= WORTH_COMPILING and has_compiler(self.model.device)
+        wanted = how.tokens >= WORTH_COMPILING if self.compile is None else self.compile
+        compiled = self.compiled if wanted and how.cache else None
         for start in range(0, len(rows), MOST_ROWS):
             batch = rows[start : start + MOST_ROWS]
-            for _ in decode(self.model, batch, how, compile):
+            for _ in decode(self.model, batch, how, compiled):
                 if len(rows) == 1 and not rows[0].done:
                     yield rows[0]
             yield from batch
 
     def evaluate(self, *sources: str | os.PathLike[str], **reading: Any) -> Score:
         how = Reading(**checked(Reading, reading))
-        return score(self.model, *read_tokens(list(map(os.fspath, sources)), how, self.tokenizer))
+        return score(
+            self.model, *read_tokens([os.fspath(source) for source in sources], how, self.tokenizer)
+        )
 
     def attention(self, text: str, generate: int = 0, layer: int | None = None) -> "Report":
         """The maps of all layers or of one, over the text and `generate` greedy tokens more."""
@@ -148,7 +154,7 @@ class LanguageModel:
 
     @functools.cached_property
     def known_text(self) -> tuple[Tensor, Tensor]:
-        """Token counts and a held-out sample. An imported model has neither, and gets the demo text."""
+        """Token counts and a held-out sample; for an imported model, those of the demo text."""
         if self.run:
             return self.run.load_text()
         ids = torch.tensor(self.tokenizer.encode_prompt(demo_text()[:100_000]))

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+ZERO = torch.zeros((), device="cpu")
+
 
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
@@ -14,13 +16,17 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad and x.is_cpu and not torch.compiler.is_compiling():
-            return ShortBackward.apply(x.type_as(self.weight), self.weight, self.eps)
+        if x.is_cpu and not torch.compiler.is_compiling():  # torch has no fused CPU kernel for it
+            if x.requires_grad:
+                return ShortBackward.apply(x.type_as(self.weight), self.weight, self.eps)
+            if x.numel() == x.size(-1):  # decoding pays by the operation
+                scale = (torch.linalg.vector_norm(x).item() ** 2 / x.numel() + self.eps) ** -0.5
+                return torch.addcmul(ZERO, x, self.weight, value=scale)
         return F.rms_norm(x.type_as(self.weight), x.shape[-1:], self.weight, self.eps)
 
 
 class ShortBackward(torch.autograd.Function):
-    """The same formula with its gradient worked out: torch has no fused CPU kernel for it."""
+    """The same formula with its gradient worked out, which takes fewer passes over memory."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -31,7 +37,7 @@ class ShortBackward(torch.autograd.Function):
         return unit * weight
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         unit, scale, weight = ctx.saved_tensors
         along = gradient * unit
         radial = (along @ weight)[..., None]  # the norm discards changes of length

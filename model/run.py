@@ -36,7 +36,7 @@ class Run:
             return Settings.of(stored_choices(record["settings"]) | {"model.vocab": vocab})
 
     def begin(self, settings: Settings, corpus: Corpus, hardware: str, step: int) -> None:
-        """Make the folder ready to train from `step`. config.yaml goes last, and marks it as planned."""
+        """Get ready to train from `step`. config.yaml goes last, and marks the run as planned."""
         write(self.folder / "vocabulary.json", corpus.tokenizer.serialise())
         held_out = torch.tensor(corpus.val[: HELD_OUT_SAMPLE + 1].tolist())
         text = {"counts": torch.from_numpy(corpus.counts), "held_out": held_out}

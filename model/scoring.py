@@ -22,7 +22,7 @@ class Score:
 
 
 def score(model: GPT, tokens: np.ndarray, size: int) -> Score:
-    """Score each token after the first once, in consecutive windows. They stand for `size` bytes."""
+    """Score each token after the first, in consecutive windows. They stand for `size` bytes."""
     nats = total_loss(model, tokens)
     return Score(nats / size / math.log(2), nats / (len(tokens) - 1), len(tokens) - 1, size)
 

@@ -17,6 +17,8 @@ from configs.settings import ModelConfig
 
 def visible(config: ModelConfig, query: Tensor, key: Tensor) -> Tensor:
     """May the query at one position see the key at another? The two broadcast."""
+    if config.attention in ("full", "linear"):
+        return key <= query
     return (key <= query) & ((key >= first_local(config, query)) | shared(config, key))
 
 
@@ -24,9 +26,7 @@ def first_local(config: ModelConfig, query: Tensor) -> Tensor:
     """Where the unbroken run of keys that ends at the query begins."""
     if config.attention == "window":
         return (query - config.window + 1).clamp(min=0)
-    if config.attention == "sparse":
-        return query - query % config.stride
-    return torch.zeros_like(query)
+    return query - query % config.stride
 
 
 def shared(config: ModelConfig, key: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import torch.nn.functional as F
@@ -37,9 +38,7 @@ def save_figure(figure: Figure, path: Path) -> None:
         with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3 fonts
             figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
     if any("Glyph" in str(warning.message) for warning in caught):
-        notice(
-            "no font here has all these characters; install Noto Sans CJK and Noto Emoji, or use .html"
-        )
+        notice("some characters have no font; install Noto Sans CJK and Symbola, or use .html")
 
 
 def draw_map(axes: Axes, weights: Tensor, pieces: Pieces, pixels: int, label_size: float) -> None:
@@ -59,7 +58,7 @@ def draw_map(axes: Axes, weights: Tensor, pieces: Pieces, pixels: int, label_siz
     if label_size:
         installed = {font.name for font in fontManager.ttflist}
         fonts = ["DejaVu Sans", *(name for name in FALLBACKS if name in installed)]
-        style = {"fontsize": label_size, "fontfamily": fonts, "parse_math": False}
+        style: dict[str, Any] = {"fontsize": label_size, "fontfamily": fonts, "parse_math": False}
         labels = [
             label if len(label) <= 24 else label[:23] + "\u2026"
             for label in pieces.labels(joined=True)

@@ -28,7 +28,7 @@ Scores = dict[str, Tensor]  # each [layer, head]
 def watch(
     model: GPT, ids: Tensor, look: Callable[..., None], layers: Container[int] | None = None
 ) -> Tensor:
-    """Run the model by the textbook formula, calling look(layer, query, key, value, output, weights)."""
+    """Run by the textbook formula, calling look(layer, query, key, value, output, weights)."""
     config, training = model.config, model.training
     mask = causal_mask(config, ids.size(1), model.device)
 

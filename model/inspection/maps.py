@@ -42,7 +42,7 @@ class Maps:
         return torch.nn.functional.one_hot(torch.tensor(self.pieces.word_of_piece())).float()
 
     def words(self) -> Self:
-        """Pieces merged into words: summed as keys and averaged as queries, so rows still sum to 1."""
+        """Pieces merged into words: summed as keys, averaged as queries, so rows sum to 1."""
         member = self.membership()
         mean = (member / member.sum(0)).T
         vectors = {name: mean @ getattr(self, name) for name in ("queries", "keys", "values")}
@@ -50,7 +50,7 @@ class Maps:
         return dataclasses.replace(self, pieces=self.pieces.words(), weights=weights, **vectors)
 
     def link(self, query: str, key: str) -> list[Link]:
-        """Heads by how much `query` reads `key`: its first use after a `key`, and the nearest one."""
+        """Heads by how much the first `query` after a `key` reads the nearest `key`."""
         keys = self.pieces.find(key)
         pairs = [(q, k) for q in self.pieces.find(query) for k in reversed(keys) if k[0] <= q[0]]
         if not pairs:
@@ -78,13 +78,11 @@ class Maps:
         return sorted(links, key=lambda link: -link.weight)
 
 
-def record(model: GPT, ids: list[int], layers: Sequence[int]) -> list[Tensor]:
+def record(
+    model: GPT, ids: list[int], layers: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Weights, queries, keys and values of the given layers."""
     config = model.config
-    if len(ids) > config.context:
-        raise HeedError(
-            f"the text has {len(ids):,} tokens and the model's context is {config.context:,}; shorten it"
-        )
     if (cells := len(layers) * config.heads * len(ids) ** 2) > MAX_CELLS:
         raise HeedError(
             f"these maps would take {cells * 4 / 2**30:.0f} GB and the limit is 4; "
@@ -98,4 +96,5 @@ def record(model: GPT, ids: list[int], layers: Sequence[int]) -> list[Tensor]:
         vectors.append([tensor[0].float().cpu() for tensor in tensors[:3]])
 
     watch(model, torch.tensor([ids]), keep, layers)
-    return [weights, *(torch.stack(tensors) for tensors in zip(*vectors, strict=True))]
+    queries, keys, values = map(torch.stack, zip(*vectors, strict=True))
+    return weights, queries, keys, values

@@ -41,8 +41,8 @@ class Report(Maps):
 
     def _repr_html_(self) -> str:
         # A frame keeps two pages in one notebook apart.
-        style = "width:100%;height:820px;border:0"
-        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.html())}"></iframe>'
+        frame = 'sandbox="allow-scripts" style="width:100%;height:820px;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
 
     def numbers(self, head: tuple[int, int] | None = None) -> dict[str, Any]:
         if head is None:

@@ -8,6 +8,7 @@ import torch
 from configs.messages import HeedError
 from configs.settings import Sampling
 from model.gpt import GPT
+from model.sampling.compiled import Step
 from model.sampling.continuation import Continuation
 from model.sampling.filters import choose
 from model.sampling.predictors import Predictor, recompute
@@ -15,15 +16,13 @@ from model.sampling.predictors import Predictor, recompute
 
 @torch.inference_mode()
 def decode(
-    model: GPT, rows: list[Continuation], how: Sampling, compile: bool = False
+    model: GPT, rows: list[Continuation], how: Sampling, compiled: Step | None = None
 ) -> Iterator[None]:
     """Extend the rows a token at a time, pausing after each."""
     context, vocab = model.config.context, rows[0].tokenizer.size
     texts = [row.prompt_ids[-context:] for row in rows]  # what the model sees, from position 0
     length = max(map(len, texts)) + how.tokens
-    if compile:  # round up, so that requests share compiled code
-        length = max(256, 1 << (length - 1).bit_length())
-    predictor = Predictor(model, len(rows), min(length, context), compile) if how.cache else None
+    predictor = Predictor(model, len(rows), length, compiled) if how.cache else None
     sources = [random.Random(None if how.seed is None else row.name(how.seed)) for row in rows]
     restarted = list(range(len(rows)))
 

@@ -1,4 +1,4 @@
-"""Smaller weights. Decoding reads every matrix for each token, so fewer bytes are more tokens/s."""
+"""Weights laid out for decoding, which reads every matrix once for each token."""
 
 import torch
 import torch.nn.functional as F
@@ -7,13 +7,10 @@ from torch import Tensor, nn
 from model.gpt import GPT
 from model.hardware import native_bf16
 
-FEW_ROWS = 4  # up to here a product is bound by memory, not by arithmetic
-
 
 class PackedLinear(nn.Module):
-    """A linear layer held in 16 bits, or in 8 with a scale for each row."""
+    """A linear layer in 32 or 16 bits, or in 8 with a scale for each row."""
 
-    weight: Tensor
     scale: Tensor | None
 
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
@@ -21,25 +18,40 @@ class PackedLinear(nn.Module):
         scale = None
         if dtype == torch.int8:
             scale = (weight.abs().amax(dim=1).clamp(min=1e-12) / 127).bfloat16()
-            weight = (weight / scale[:, None]).round().clamp(-127, 127)
-        self.register_buffer("weight", weight.to(dtype))
+            weight = (weight.float() / scale[:, None]).round().clamp(-127, 127)
+        same = weight.dtype == dtype  # then a tied head stays tied
+        self.weight = weight if same else nn.Parameter(weight.to(dtype), requires_grad=False)
         self.register_buffer("scale", scale)
-        self.native = not weight.is_cpu or (dtype != torch.float16 and native_bf16(weight.device))
+        self.native = not weight.is_cpu or (dtype == torch.bfloat16 and native_bf16(weight.device))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, scale = self.weight, self.scale
-        rows = x.numel() // x.size(-1)
-        if rows == 1 and torch.compiler.is_compiling():  # one pass, widening as it reads
-            y = (weight.float() * x[..., None, :]).sum(-1)
-        elif scale is None:
-            dtype = weight.dtype if self.native or rows == 1 else x.dtype
-            y = F.linear(x.to(dtype), weight.to(dtype))
-        elif x.is_cpu and rows <= FEW_ROWS and x.size(-1) % 16 == 0:  # other widths crash it
-            y = torch._weight_int8pack_mm(x.reshape(rows, -1).bfloat16(), weight, scale)
-            return y.view(*x.shape[:-1], -1).type_as(x)
+        weight = self.weight
+        if weight.dtype == x.dtype and weight.ndim == 2:
+            return product(x, weight)
+        scale, alone = self.scale, x.numel() == x.size(-1)
+        if weight.ndim == 3 or (alone and torch.compiler.is_compiling()):
+            slabs = weight if weight.ndim == 3 else weight[None]
+            y = (slabs.float() * x.view(len(slabs), 1, -1)).sum(0).sum(-1)  # widens as it reads
+        elif scale is None and (alone or self.native):
+            y = F.linear(x.type_as(weight), weight)
+        elif scale is not None and alone and x.is_cpu and x.size(-1) % 16 == 0:  # or it crashes
+            y, scale = torch._weight_int8pack_mm(x.view(1, -1).bfloat16(), weight, scale), None
         else:
-            y = F.linear(x, weight.type_as(x))
-        return (y if scale is None else y * scale).type_as(x)
+            y = product(x, weight.type_as(x))
+        return (y if scale is None else y * scale).view(*x.shape[:-1], -1).type_as(x)
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """For a batch of single tokens, a CPU is much faster with the matrix on the left."""
+    if x.ndim == 3 and x.size(1) == 1 and x.size(0) > 1 and x.is_cpu:
+        return (weight @ x[:, 0].T).T.contiguous()[:, None]
+    return F.linear(x, weight)
+
+
+def in_slabs(weight: Tensor) -> Tensor:
+    """[slab, row, column]: a core reads several distant places at once much faster than one."""
+    count = next((n for n in (6, 4, 5, 3, 2) if weight.size(1) % (16 * n) == 0), 1)
+    return weight.unflatten(1, (count, -1)).transpose(0, 1).contiguous()
 
 
 @torch.no_grad()
@@ -48,10 +60,7 @@ def pack(model: GPT, dtype: torch.dtype, int8: bool) -> GPT:
     on_cpu = model.device.type == "cpu"
     if not on_cpu:
         model.to(dtype)
-    if int8 or (on_cpu and dtype != torch.float32):
-        for name, layer in list(model.named_modules()):
-            if isinstance(layer, nn.Linear):
-                model.set_submodule(
-                    name, PackedLinear(layer.weight.float(), torch.int8 if int8 else dtype)
-                )
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and layer.bias is None and (int8 or on_cpu):
+            model.set_submodule(name, PackedLinear(layer.weight, torch.int8 if int8 else dtype))
     return model

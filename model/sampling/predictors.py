@@ -1,15 +1,15 @@
 """Next-token logits for a batch of growing texts: through the cache, or recomputed in full."""
 
 import functools
-import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from data.files import cache_folder
 from model.cache import Cache
 from model.gpt import GPT
+from model.sampling.compiled import Step, step
 
 Texts = list[list[int]]
 
@@ -24,37 +24,30 @@ def prefill(model: GPT, cache: Cache, ids: Tensor) -> Tensor:
     return model(ids, positions, cache.open(positions, restart=True), last_only=True)[:, 0].float()
 
 
-def step(model: GPT, cache: Cache, ids: Tensor, positions: Tensor) -> Tensor:
-    return model(ids, positions, cache.open(positions))[:, 0].float()
-
-
-@functools.cache
-def compiled_step(device: str) -> Callable[..., Tensor]:
-    # torch's own place for compiled code is a temporary folder.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
-    import torch._dynamo
-
-    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-    options = {"cpp_wrapper": True} if device == "cpu" else {"triton.cudagraphs": True}
-    return torch.compile(step, fullgraph=True, options=dict(options))
-
-
 class Predictor:
     """Owns the cache. Between calls each text grows by one token, unless it is `restarted`."""
 
-    def __init__(self, model: GPT, rows: int, length: int, compile: bool) -> None:
+    def __init__(self, model: GPT, rows: int, length: int, compiled: Step | None = None) -> None:
         self.model, self.device = model, model.device
-        self.cache = Cache(model.config, rows, length, model.embedding.weight)
-        self.step = compiled_step(self.device.type) if compile else step
-        if compile and self.device.type == "cuda":  # a CUDA graph may then write to them
-            for tensor in self.cache.tensors:
-                torch._dynamo.mark_static_address(tensor)
+        if compiled and self.device.type == "cuda":  # so that requests share a graph
+            length = max(256, 1 << (length - 1).bit_length())
+        self.cache = Cache(
+            model.config, rows, min(length, model.config.context), model.embedding.weight
+        )
+        self.step = compiled or functools.partial(step, model)
 
     def __call__(self, texts: Texts, restarted: Collection[int]) -> Tensor:
         if len(restarted) < len(texts):
-            ids = torch.tensor([text[-1:] for text in texts], device=self.device)
-            positions = torch.tensor([[len(text) - 1] for text in texts], device=self.device)
-            logits = self.step(self.model, self.cache, ids, positions)
+            # numpy reads a list several times faster than torch does.
+            ids = torch.from_numpy(np.array([text[-1:] for text in texts])).to(self.device)
+            positions = torch.from_numpy(np.array([[len(text) - 1] for text in texts])).to(
+                self.device
+            )
+            # A text fills no more slots than it has tokens. A CUDA graph needs one shape.
+            cache = (
+                self.cache if self.device.type == "cuda" else self.cache.first(max(map(len, texts)))
+            )
+            logits = self.step(cache, ids, positions)
         else:
             logits = torch.empty(len(texts), self.model.config.vocab, device=self.device)
         filled: dict[tuple[int, ...], int] = {}
@@ -64,6 +57,6 @@ class Predictor:
                 ids = torch.tensor([texts[row]], device=self.device)
                 logits[row] = prefill(self.model, self.cache.row(row), ids)[0]
             else:  # samples of one prompt share its prefill
-                for tensor in (logits, *self.cache.tensors):
+                for tensor in (logits, self.cache.held.T, *self.cache.tensors[1:]):
                     tensor[row] = tensor[twin]
         return logits

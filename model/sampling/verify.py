@@ -8,6 +8,7 @@ from torch import Tensor
 
 from configs.messages import HeedError
 from model.gpt import GPT
+from model.sampling.compiled import Step
 from model.sampling.predictors import Predictor
 
 # For logits up to TYPICAL_LOGIT. Rounding is relative, so larger logits get more room.
@@ -59,7 +60,7 @@ def randomise(model: GPT, seed: int = 0) -> GPT:
 
 
 @torch.inference_mode()
-def check_model(model: GPT, precision: str = "fp32", compile: bool = False) -> float:
+def check_model(model: GPT, precision: str = "fp32", compiled: Step | None = None) -> float:
     """Raise at the first position where the future leaks or the cache differs."""
     config, generator = model.config, torch.Generator().manual_seed(0)
     ids = torch.randint(config.vocab, (1, config.context), generator=generator).to(model.device)
@@ -70,7 +71,7 @@ def check_model(model: GPT, precision: str = "fp32", compile: bool = False) -> f
         if not comparison.passed:
             raise HeedError(f"the future leaks into position {position}: {comparison}")
     for prompt in (1, config.context // 2):
-        predictor = Predictor(model, 1, config.context, compile)
+        predictor = Predictor(model, 1, config.context, compiled)
         for length in range(prompt, config.context + 1):
             cached = predictor([ids[0, :length].tolist()], [0] if length == prompt else [])
             comparison.add(cached[0], whole[length - 1])

@@ -91,9 +91,8 @@ def fit(
     if supervisor.failure:
         raise supervisor.failure
     if supervisor.signal:
-        notice(
-            f"stopped and saved; go on with: {command('train')} --resume --out {quote(str(run.folder))}"
-        )
+        again = f"{command('train')} --resume --out {quote(str(run.folder))}"
+        notice(f"stopped and saved; go on with: {again}")
         raise (
             KeyboardInterrupt
             if supervisor.signal == signal.SIGINT

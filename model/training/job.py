@@ -42,7 +42,7 @@ class Job:
         return "cpu" if self.record and self.record["settings"]["device"] == "cpu" else "auto"
 
     def prepare(self, meanwhile: threading.Thread | None) -> Corpus:
-        """`meanwhile` starts once the sources are read, so that two threads never import at once."""
+        """`meanwhile` starts once the sources are read: two threads must not import at once."""
         kept = data_folder(self.draft) / self.record.get("tokens", "")
         if self.record and not TEXT & self.request.choices.keys() and is_prepared(kept):
             return Corpus(kept)  # even if the sources have since moved
@@ -61,9 +61,7 @@ class Job:
         if self.record and corpus.text != self.record["corpus"]:
             raise HeedError("cannot resume: this is not the corpus that the run was trained on")
         if corpus.tokenizer.size < self.choices.get("vocab", 0) and not self.tokenizer:
-            notice(
-                f"the text fills only {corpus.tokenizer.size:,} tokens of --vocab {self.choices['vocab']:,}"
-            )
+            notice(f"the text cannot fill --vocab; it shrinks to {corpus.tokenizer.size:,} tokens")
         return corpus
 
     def first_state(self) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class MuonAdamW(torch.optim.Optimizer):
                 shapes[weight.shape].append(weight)
         decay = settings.weight_decay
         # `rate` is a multiple of --lr. A pretrained embedding is small, and needs small steps.
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": same, "muon": True, "rate": 1, "decay": decay} for same in shapes.values()
         ]
         embedding_rate = 0.2 if settings.init else 7
@@ -87,7 +87,6 @@ class MuonAdamW(torch.optim.Optimizer):
             [state[key] for state in states] for key in ("mean", "square", "count")
         )
         gradients = [weight.grad for weight in weights]
-        adamw(
-            weights, gradients, means, squares, [], counts, fused=True, amsgrad=False, maximize=False,
-            lr=lr, beta1=0.8, beta2=0.95, eps=1e-10, weight_decay=decay,
-        )  # fmt: skip
+        how: dict[str, Any] = {"beta1": 0.8, "beta2": 0.95, "eps": 1e-10, "fused": True}
+        how |= {"lr": lr, "weight_decay": decay, "amsgrad": False, "maximize": False}
+        adamw(weights, gradients, means, squares, [], counts, **how)

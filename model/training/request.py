@@ -86,7 +86,8 @@ def reusable(stored: Choices) -> Choices:
     shape = Settings.of(stored).model
     for name in ("kv_heads", "key_dim", "value_dim", "feed_forward"):
         derivable = name != "key_dim" or shape.width == shape.heads * shape.key_dim
-        if derivable and dataclasses.replace(shape, **{name: 0}) == shape:
+        unset: Choices = {name: 0}
+        if derivable and dataclasses.replace(shape, **unset) == shape:
             dropped.add(f"model.{name}")
     return {name: value for name, value in stored.items() if name not in dropped}
 

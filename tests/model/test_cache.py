@@ -5,7 +5,6 @@ import torch
 from torch.testing import assert_close
 
 import heed
-import model.cache
 import model.kernels
 from heed import GPT, HeedError, ModelConfig
 from model.cache import Cache

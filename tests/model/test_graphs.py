@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from heed import GPT, ModelConfig
 from model.cache import Cache
 from model.hardware import peak_flops
-from model.sampling.predictors import step
+from model.sampling.compiled import step
 from model.training.module import next_token_loss
 from tests.support import VARIANTS
 
@@ -38,7 +38,9 @@ def test_training_and_decoding_are_each_one_graph_compiled_once(variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("positions", ["rope", "sinusoidal"])
-def test_a_step_reads_no_value_and_makes_no_tensor_on_another_device(variant, positions, monkeypatch):
+def test_a_step_reads_no_value_and_makes_no_tensor_on_another_device(
+    variant, positions, monkeypatch
+):
     """Fake tensors have no values to read, and refuse to mix devices."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
     config = ModelConfig(layers=1, positions=positions, **VARIANTS[variant])

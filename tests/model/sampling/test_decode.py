@@ -146,10 +146,10 @@ def test_int8_takes_any_width(width, rows):
 
 def test_the_compiled_step_verifies():
     lm = random_lm({"compile": True, "int8": True}, layers=1, **VARIANTS["window"])
-    assert check_model(lm.model, "int8", compile=lm.compile) < 0.1
+    assert check_model(lm.model, "int8", lm.compiled) < 0.1
 
 
 def test_without_a_compiler_everything_still_works(monkeypatch, capsys):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+    monkeypatch.setenv("CXX", "no-such-compiler")
     assert random_lm({"compile": True}).generate("a", tokens=3, **GREEDY)
     assert "no compiler" in capsys.readouterr().err

@@ -230,4 +230,4 @@ def test_muon_points_where_the_exact_orthogonalisation_does(shape):
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
     result = orthogonalise(matrices)
     assert torch.cosine_similarity(result.flatten(1), (left @ right).flatten(1)).min() > 0.95
-    assert 0.5 < torch.linalg.svdvals(result).min() and torch.linalg.svdvals(result).max() < 1.5
+    assert torch.linalg.svdvals(result).min() > 0.5 and torch.linalg.svdvals(result).max() < 1.5

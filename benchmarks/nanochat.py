@@ -1,0 +1,103 @@
+"""Time to equal bits per byte against nanochat's model and optimizer, with its rates searched.
+
+Both get the same tokens, and only the training loops are timed: not nanochat's compilation.
+"""
+
+import argparse
+import importlib
+import math
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.common import split, verdict
+from data.batches import Windows
+from data.corpus import Corpus
+from model.hardware import keep_freed_memory
+from model.run import Run
+from model.scoring import windows
+from train import run_training
+
+# Its defaults are for 524,288 tokens a step, so the search starts from rates for small batches.
+START = {"matrix": 0.02, "adam": 0.25, "decay": 0.28, "batch": 16}
+SEARCH: dict[str, list[float]] = {
+    "adam": [0.06, 1.0],
+    "matrix": [0.01, 0.04],
+    "decay": [0.07],
+    "batch": [8],
+}
+
+
+def theirs(corpus: Corpus, tokens: int, rates: dict[str, Any]) -> tuple[float, float]:
+    """Seconds and bits per byte, under the schedules of its base_train.py."""
+    gpt = importlib.import_module("nanochat.gpt")
+    torch.manual_seed(0)
+    model = gpt.GPT(gpt.GPTConfig(128, corpus.tokenizer.size, 2, 2, 2, 96, "L"))
+    model.init_weights()
+    scale, batch = rates["adam"], rates["batch"]
+    optimizer = model.setup_optimizer(
+        0.008 * scale, 0.3 * scale, rates["matrix"], rates["decay"], 0.5 * scale
+    )
+    source, steps, times = Windows(corpus.train, 128, 0), tokens // (128 * batch), []
+    for step in range(steps):
+        began, ids = time.perf_counter(), torch.from_numpy(source.take(step * batch, batch))
+        model(ids[:, :-1], ids[:, 1:].contiguous()).backward()
+        for group in optimizer.param_groups:
+            group["lr"] = (
+                group["initial_lr"]
+                * np.interp(step, [0, 40, 0.35 * steps, steps], [0.025, 1, 1, 0.05]).item()
+            )
+            if group["kind"] == "muon":
+                group["momentum"] = np.interp(step, [0, 400], [0.85, 0.97]).item()
+                group["weight_decay"] = rates["decay"] * math.cos(math.pi / 2 * step / steps) ** 2
+        optimizer.step()
+        model.zero_grad()
+        times.append(time.perf_counter() - began)
+    with torch.no_grad():
+        nats = sum(
+            model(x, y, loss_reduction="sum").item() for x, y in windows(corpus.val, 128, 2048)
+        )
+    return steps * float(np.mean(times[3:])), nats / corpus.val_bytes / math.log(2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("nanochat", type=Path, help="a checkout")
+    parser.add_argument("--tokens", type=int, default=600_000, help="in each of its runs")
+    given = parser.parse_args()
+    sys.path.append(str(given.nanochat))
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as folder:
+        train, val = split(given.corpus, Path(folder))
+        text = {"sources": [train], "val": val, "data_dir": Path(folder, "tokens")}
+        corpus = Corpus(run_training(text, prepare_only=True))
+        best, (seconds, goal) = START, theirs(corpus, given.tokens, START)
+        print(f"nanochat {best}: {seconds:.1f} s, {goal:.3f}", flush=True)
+        for name, values in SEARCH.items():
+            for rates in [best | {name: value} for value in values]:
+                spent, bits = theirs(corpus, given.tokens, rates)
+                print(f"nanochat {rates}: {spent:.1f} s, {bits:.3f}", flush=True)
+                if bits < goal:
+                    best, seconds, goal = rates, spent, bits
+        curve = []
+        for share in (1.2, 0.8, 0.5, 0.33):
+            flags = text | {"minutes": (share * seconds + 1.5) / 60, "vocab": corpus.tokenizer.size}
+            run = Run(run_training(flags, Path(folder, str(share))))
+            curve.append((run.metrics()[-1]["bits_per_byte"], (run.load_state() or {})["trained"]))
+            print(f"Heed: {curve[-1][1]:.1f} s, {curve[-1][0]:.3f}", flush=True)
+    reached, spent_on = zip(*sorted(curve), strict=True)
+    verdict(
+        f"speed-up to {goal:.3f}",
+        seconds / float(np.interp(goal, reached, spent_on, left=math.inf)),
+        2,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""One training step at nanoGPT's 6 x 384, context 256, batch 16, beside nanoGPT's own."""
+
+import argparse
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks.common import race, verdict
+from configs.plan import plan
+from model.gpt import GPT
+from model.hardware import describe, keep_freed_memory
+from model.training.module import next_token_loss
+from model.training.optimizer import MuonAdamW
+
+SHAPE = {"model.layers": 6, "model.width": 384, "model.heads": 6, "model.context": 256, "batch": 16}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nanogpt", type=Path, nargs="?", help="a checkout")
+    checkout = parser.parse_args().nanogpt
+    keep_freed_memory()
+    settings = plan(SHAPE | {"model.vocab": 257}, describe(torch.device("cpu")))
+    model, batch = GPT(settings.model), torch.randint(65, (16, 257))
+    optimizer, bf16 = MuonAdamW(model, settings), settings.precision == "bf16"
+    micro = max(n for n in (1, 2, 4, 8, 16) if n <= settings.micro_batch)
+
+    def gradients(bf16: bool = False) -> None:
+        model.zero_grad()
+        for part in batch.split(micro):
+            with torch.autocast("cpu", enabled=bf16):
+                loss = next_token_loss(model, part[:, :-1], part[:, 1:])
+            loss.backward()
+
+    runners: dict[str, Callable[[], object]] = {"Heed, fp32 forward and backward": gradients}
+    runners["Heed, whole step"] = lambda: optimizer.step(lambda: gradients(bf16))
+    if checkout:
+        peer = runpy.run_path(str(checkout / "model.py"))
+        theirs = peer["GPT"](peer["GPTConfig"](256, 65, 6, 6, 384, dropout=0.0, bias=False))
+        adamw = theirs.configure_optimizers(0.1, 1e-3, (0.9, 0.99), "cpu")
+
+        def their_gradients() -> None:
+            theirs.zero_grad()
+            theirs(batch[:, :-1], batch[:, 1:].contiguous())[1].backward()
+
+        def their_step() -> None:
+            their_gradients()
+            torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+            adamw.step()
+
+        runners |= {
+            "nanoGPT, fp32 forward and backward": their_gradients,
+            "nanoGPT, whole step": their_step,
+        }
+    seconds = race(runners)
+    print(f"Heed's whole step is in {settings.precision}")
+    for name, value in seconds.items():
+        print(f"{name}: {1e3 * value:,.0f} ms, {16 * 256 / value:,.0f} tokens/s")
+    for part, target in [("fp32 forward and backward", 1.0)] + [("whole step", 2.5)] * bf16:
+        if checkout:
+            verdict(
+                f"speed-up, {part}", seconds[f"nanoGPT, {part}"] / seconds[f"Heed, {part}"], target
+            )
+
+
+if __name__ == "__main__":
+    main()
