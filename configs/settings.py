@@ -103,6 +103,7 @@ class Settings(Machine, Reading):
     )
     weight_decay: float = option(0.0, "Muon's weight decay; AdamW's scales with it", 0)
     eval_every: int = option(0, "steps between validations", 1)
+    val_tokens: int = option(0, "most held-out tokens scored at a validation", 1)
     save_every: int = option(0, "steps between saves, beside those at validations", 1)
     devices: int = option(1, "devices on each node", 1)
     nodes: int = option(1, "nodes, under torchrun or SLURM", 1)

@@ -20,7 +20,7 @@ from configs.settings import Reading, Settings
 from data.demo import demo_file
 from data.files import cache_folder, replacing, write
 from data.readers import check_encoding, suffix
-from data.sources import Source, find
+from data.sources import TOKEN_FOLDER, Source, find
 from data.text import Span, Text
 from data.tokenizer import BytePairs, Tokenizer, read_tokenizer
 
@@ -42,13 +42,21 @@ class Corpus:
         self.train = np.memmap(folder / "train.bin", dtype, "r", shape=facts["train_tokens"])
         self.val = np.memmap(folder / "val.bin", dtype, "r", shape=facts["val_tokens"])
 
+    def held_out(self, most: int) -> tuple[np.ndarray, int]:
+        """Up to `most` held-out tokens after the opening one, and their bytes of text."""
+        if most >= len(self.val) - 1:
+            return self.val, self.val_bytes
+        tokens = self.val[: most + 1]
+        text = tokens[tokens != self.tokenizer.end].tolist()
+        return tokens, sum(len(self.tokenizer.token_bytes(token)) for token in text)
+
 
 def token_type(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.size <= 2**16 else "<u4"
 
 
 def data_folder(settings: Settings) -> Path:
-    return Path(settings.data_dir).expanduser() if settings.data_dir else cache_folder() / "data"
+    return Path(settings.data_dir or cache_folder()).expanduser() / TOKEN_FOLDER
 
 
 def is_prepared(folder: Path) -> bool:
@@ -62,9 +70,10 @@ def is_prepared(folder: Path) -> bool:
 
 def find_splits(settings: Settings) -> tuple[list[Source], list[Source]]:
     root = data_folder(settings)
-    root.mkdir(0o700, parents=True, exist_ok=True)
-    val = find([settings.val], [root]) if settings.val else []
-    train = find(settings.sources or [str(demo_file(root))], [root, *val])
+    for folder in (root.parent, root):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    val = find([settings.val]) if settings.val else []
+    train = find(settings.sources or [str(demo_file(root))], val)
     check_encoding(train + val, settings.encoding)
     if not any(isinstance(source, str) for source in train + val) and (
         settings.subset or settings.split != "train"

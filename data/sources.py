@@ -10,6 +10,7 @@ from configs.stored import is_run
 from data.readers import KNOWN_SUFFIXES, open_bytes, suffix
 
 Source = Path | str  # a file, or "hf:NAME"
+TOKEN_FOLDER = "heed-tokens"
 
 
 def is_hub(name: str) -> bool:
@@ -27,12 +28,12 @@ def absolute(name: str) -> str:
 
 
 def find(names: Sequence[str], leave_out: Collection[Source] = ()) -> list[Source]:
-    """Each source once, in a fixed order. `leave_out` may name files and folders."""
+    """Each source once, in a fixed order."""
     barred = {identity(source) for source in leave_out}
     found: dict[object, Source] = {}
     skipped: list[str] = []
     for name in names:
-        matches: Sequence[Source] = [name] if is_hub(name) else files(name, barred, skipped)
+        matches: Sequence[Source] = [name] if is_hub(name) else files(name, skipped)
         for source in matches:
             if identity(source) in barred:
                 skipped.append(f"{source} (held out)")
@@ -53,12 +54,12 @@ def identity(source: Source) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else source.resolve()
 
 
-def files(name: str, barred: set[object], skipped: list[str]) -> list[Path]:
+def files(name: str, skipped: list[str]) -> list[Path]:
     path = Path(name).expanduser()
     if path.is_file():
         return [path]
     if path.is_dir():
-        return walk(sorted(path.iterdir()), barred, skipped)
+        return walk(sorted(path.iterdir()), skipped)
     if path.exists():
         raise HeedError(f"{name} is a pipe or a device; save its text to a file first")
     matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True))
@@ -66,11 +67,11 @@ def files(name: str, barred: set[object], skipped: list[str]) -> list[Path]:
         raise HeedError(f"{name}: no such file or folder, and no file matches it")
     # `**` reaches inside run folders and prepared tokens without passing through `walk`.
     folders = {folder for match in matches for folder in match.parents}
-    closed = {folder for folder in folders if is_run(folder) or identity(folder) in barred}
-    return walk([m for m in matches if closed.isdisjoint(m.parents)], barred, skipped)
+    closed = {folder for folder in folders if is_heeds(folder)}
+    return walk([m for m in matches if closed.isdisjoint(m.parents)], skipped)
 
 
-def walk(paths: list[Path], barred: set[object], skipped: list[str]) -> list[Path]:
+def walk(paths: list[Path], skipped: list[str]) -> list[Path]:
     found = []
     for path in paths:
         if path.name.startswith("."):
@@ -81,11 +82,15 @@ def walk(paths: list[Path], barred: set[object], skipped: list[str]) -> list[Pat
             skipped.append(f"{path} (not text)")
         elif path.is_symlink():
             skipped.append(f"{path} (a link to a folder)")
-        elif is_run(path) or identity(path) in barred:
+        elif is_heeds(path):
             skipped.append(f"{path} (Heed's own files)")
         else:
-            found += walk(sorted(path.iterdir()), barred, skipped)
+            found += walk(sorted(path.iterdir()), skipped)
     return found
+
+
+def is_heeds(folder: Path) -> bool:
+    return folder.name == TOKEN_FOLDER or is_run(folder)
 
 
 def is_binary(path: Path) -> bool:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from model.inspection.report import Report
 
 MOST_ROWS = 64  # texts decoded at once
+MOST_CACHED = 2**29  # numbers in their cache: 2 GB
 WORTH_COMPILING = 100_000  # decoding steps; below that the compiler takes longer than it saves
 
 
@@ -109,8 +110,11 @@ class LanguageModel:
             )
         wanted = how.tokens >= WORTH_COMPILING if self.compile is None else self.compile
         compiled = self.compiled if wanted and how.cache else None
-        for start in range(0, len(rows), MOST_ROWS):
-            batch = rows[start : start + MOST_ROWS]
+        config, length = self.model.config, min(self.context, longest + how.tokens)
+        cached = config.layers * config.kv_heads * (config.key_dim + config.value_dim) * length
+        at_once = max(1, min(MOST_ROWS, MOST_CACHED // max(1, cached)))
+        for start in range(0, len(rows), at_once):
+            batch = rows[start : start + at_once]
             for _ in decode(self.model, batch, how, compiled):
                 if len(rows) == 1 and not rows[0].done:
                     yield rows[0]

@@ -89,7 +89,7 @@ class Run:
             stored = tensors.pop("probe")
         model = assemble(config, tensors, path)
         tolerance = 1e-3 * max(1.0, stored.abs().max().item())
-        return model, torch.allclose(probe(model), stored, rtol=0, atol=tolerance)
+        return model, torch.allclose(probe(model), stored, rtol=0, atol=tolerance, equal_nan=True)
 
     def save_state(self, state: dict[str, Any]) -> None:
         with replacing(self.folder / "state.pt") as file:

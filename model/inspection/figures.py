@@ -1,7 +1,7 @@
 """Figures for a paper: one head's heatmap, a grid of heads, and the heads' history."""
 
+import functools
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,9 @@ import matplotlib
 import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.font_manager import fontManager
+from matplotlib.font_manager import fontManager, get_font
 from torch import Tensor
 
-from configs.messages import notice
 from data.files import replacing
 from model.inspection.heads import CUT_OFF, PATTERNS, ROLE_NAMES
 from model.inspection.history import History
@@ -33,12 +32,23 @@ FALLBACKS += ["Noto Sans Devanagari", "Arial Unicode MS", "Noto Emoji", "Segoe U
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    with replacing(path) as file, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3 fonts
-            figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
-    if any("Glyph" in str(warning.message) for warning in caught):
-        notice("some characters have no font; install Noto Sans CJK and Symbola, or use .html")
+    with replacing(path) as file, matplotlib.rc_context({"pdf.fonttype": 42}):  # not Type 3
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+
+
+@functools.cache
+def fonts() -> list[str]:
+    installed = {font.name for font in fontManager.ttflist}
+    return ["DejaVu Sans", *(name for name in FALLBACKS if name in installed)]
+
+
+@functools.cache
+def drawable(character: str) -> str:
+    """The character, or its number if no font has it."""
+    found = any(
+        get_font(fontManager.findfont(name)).get_char_index(ord(character)) for name in fonts()
+    )
+    return character if found else f"U+{ord(character):04X}"
 
 
 def draw_map(axes: Axes, weights: Tensor, pieces: Pieces, pixels: int, label_size: float) -> None:
@@ -56,13 +66,12 @@ def draw_map(axes: Axes, weights: Tensor, pieces: Pieces, pixels: int, label_siz
     )
     axes.set(xlim=(-0.5, count - 0.5), ylim=(count - 0.5, -0.5))
     if label_size:
-        installed = {font.name for font in fontManager.ttflist}
-        fonts = ["DejaVu Sans", *(name for name in FALLBACKS if name in installed)]
-        style: dict[str, Any] = {"fontsize": label_size, "fontfamily": fonts, "parse_math": False}
+        style: dict[str, Any] = {"fontsize": label_size, "fontfamily": fonts(), "parse_math": False}
         labels = [
             label if len(label) <= 24 else label[:23] + "\u2026"
             for label in pieces.labels(joined=True)
         ]
+        labels = ["".join(map(drawable, label)) for label in labels]
         axes.set_xticks(range(count), labels, rotation=90, **style)
         axes.set_yticks(range(count), labels, **style)
     if pieces.right_to_left:

@@ -153,7 +153,7 @@ function drawHistory() {
   c.fillText(`step ${steps.at(-1)}`, width, 223);
 }
 
-const focus = () => state.query ?? state.picked[0] ?? null;
+const focus = () => state.query ?? (state.picked.length ? Math.max(...state.picked) : null);
 
 function tintText() {
   const query = focus();
@@ -210,7 +210,7 @@ function update(changes) {
   $("title").textContent = `Layer ${head.layer}, head ${head.head}${head.role && ": " + head.role}`;
   const names = { share: "share of the layer's output", entropy: "entropy, nats" };
   const scores = Object.entries(head.scores).map(([name, value]) => [names[name] ?? name, value.toFixed(2)]);
-  fillTable($("scores"), [`a role needs ${data.cutOff}`, ""], scores);
+  fillTable($("scores"), [`${data.cutOff} or more earns a role`, ""], scores);
   rankHeads();
   point(state.query);
   if (data.history) drawHistory();
@@ -321,7 +321,7 @@ addEventListener("DOMContentLoaded", async () => {
   data = JSON.parse($("data").textContent);
   await Promise.all(data.heads.map(async (head) => (head.byPiece = await inflate(head.packed))));
   const columns = Math.max(...data.heads.map((head) => head.head)) + 1;
-  $("heads").style.gridTemplateColumns = `repeat(${columns}, minmax(44px, 130px))`;
+  $("heads").style.gridTemplateColumns = `repeat(${columns}, minmax(40px, 130px))`;
   for (const head of data.heads) {
     head.button = element("button", element("canvas"), nameOf(head), element("b", head.role));
     Object.assign(head.button, { title: head.role, onclick: () => update({ head }) });

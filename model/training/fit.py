@@ -41,7 +41,7 @@ def fit(
     """Train until the budget is spent. A signal saves, then raises; other ranks exit at the end."""
     for name in ("lightning.pytorch", "lightning.fabric"):  # adverts, and lists of absent devices
         logging.getLogger(name).setLevel(logging.ERROR)
-    schedule = Schedule(settings, start, began, len(corpus.val))
+    schedule = Schedule(settings, start, began)
     if resume:
         rate = f"learning rate {schedule.rate():.2g}"
         notice(f"resuming at step {schedule.step}, {'the end' if schedule.progress >= 1 else rate}")
@@ -98,5 +98,5 @@ def fit(
             if supervisor.signal == signal.SIGINT
             else SystemExit(128 + supervisor.signal)
         )
-    if settings.minutes and not resume and not learner.schedule.timed_out:
+    if settings.minutes and not learner.schedule.timed_out:
         notice("ended early: more passes over so little text would only memorise it")

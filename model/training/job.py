@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from configs.messages import HeedError, notice
-from configs.plan import fine_tuning_context, plan, vocabulary
+from configs.plan import LARGE_GPU, fine_tuning_context, plan, vocabulary
 from configs.settings import Settings
 from data.corpus import Corpus, data_folder, find_splits, is_prepared, prepare
 from data.tokenizer import BytePairs, Tokenizer
@@ -15,10 +15,12 @@ from model.training.request import TEXT, Request, continued, inherited
 
 
 class Job:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, prepare_only: bool) -> None:
         self.request, self.record = request, request.record or {}
-        self.device = pick_device(request.choices.get("device") or self.stored_device())
-        self.hardware = describe(self.device)
+        wanted = request.choices.get("device") or self.stored_device()
+        rented = prepare_only and wanted == "cuda"  # tokens for a GPU that need not be here yet
+        self.device = pick_device("cpu" if rented else wanted)
+        self.hardware = LARGE_GPU if rented else describe(self.device)
         self.choices = continued(request, self.device.type) if self.record else request.choices
         self.tokenizer = request.tokenizer
         self.base: GPT | None = None
@@ -53,7 +55,7 @@ class Job:
         def choose(size: int) -> Tokenizer | int:
             if meanwhile and not meanwhile.ident:
                 meanwhile.start()
-            return self.tokenizer or vocabulary(self.choices, self.hardware, size)
+            return self.tokenizer or self.vocabulary(size)
 
         corpus = prepare(self.draft, splits, choose)
         if meanwhile:
@@ -63,6 +65,9 @@ class Job:
         if corpus.tokenizer.size < self.choices.get("vocab", 0) and not self.tokenizer:
             notice(f"the text cannot fill --vocab; it shrinks to {corpus.tokenizer.size:,} tokens")
         return corpus
+
+    def vocabulary(self, size: int) -> int:
+        return vocabulary(self.choices, self.hardware, size)
 
     def first_state(self) -> dict[str, Any]:
         if "init" not in self.choices:

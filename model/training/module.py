@@ -43,7 +43,7 @@ class Learner(lightning.LightningModule):
         self.model = GPT(settings.model)
         if "model" in self.start:
             self.model.load_state_dict(self.start.pop("model"))
-        self.schedule = Schedule(settings, self.start, self.began, len(self.corpus.val))
+        self.schedule = Schedule(settings, self.start, self.began)
         self.share = settings.batch // self.trainer.world_size
         self.micro = max(n for n in range(1, settings.micro_batch + 1) if self.share % n == 0)
         self.trainer.accumulate_grad_batches = self.share // self.micro

@@ -72,7 +72,7 @@ class MuonAdamW(torch.optim.Optimizer):
             state["momentum"] = torch.zeros_like(gradient)
         state["momentum"].lerp_(gradient, 1 - MOMENTUM)
         nesterov = gradient.lerp_(state["momentum"], MOMENTUM)
-        update = orthogonalise(nesterov.to(self.dtype)).float()
+        update = orthogonalise(nesterov.to(self.dtype)).float().contiguous()
         rows, columns = weights[0].shape
         torch._foreach_mul_(weights, 1 - lr * decay)
         torch._foreach_add_(weights, update.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)

@@ -1,6 +1,7 @@
 """What rank 0 writes while a run trains: metrics, validations, weights and the training state."""
 
 import math
+import time
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from model.training.tracking import Tracker
 class Recorder:
     def __init__(self, run: Run, learner: Learner, tracker: Tracker | None) -> None:
         self.run, self.learner, self.tracker = run, learner, tracker
+        self.save_seconds = 0.0
         self.text = run.load_text()
         self.best = run.checkpoints().get("best", {}).get("bits_per_byte", math.inf)
 
@@ -25,16 +27,16 @@ class Recorder:
         if self.tracker:
             self.tracker.log(schedule.step, values)
 
-    def checkpoint(self, validate: bool, snapshot: bool) -> None:
+    def checkpoint(self, validate: bool, snapshot: bool, resumable: bool) -> None:
         """The state goes last: a crash before it only means that some steps are taken again."""
         learner, model = self.learner, self.learner.model
-        step, names = learner.schedule.step, ["last"]
+        step, names = learner.schedule.step, ["last"] if resumable else []
         if not torch.stack([weight.norm() for weight in model.parameters()]).isfinite().all():
             raise FloatingPointError
         facts: dict[str, Any] = {}
         if validate:
             with learner.trainer.precision_plugin.forward_context():
-                result = score(model, learner.corpus.val, learner.corpus.val_bytes)
+                result = score(model, *learner.corpus.held_out(learner.settings.val_tokens))
             if not math.isfinite(result.loss):
                 raise FloatingPointError
             facts = {"val_loss": result.loss, "bits_per_byte": result.bits_per_byte}
@@ -50,5 +52,8 @@ class Recorder:
             self.log(facts | {"heads": heads})
         if snapshot:
             names.append(f"step-{step:06d}")
+        began = time.monotonic()
         self.run.save_weights(names, model, step=step, **facts)
-        self.run.save_state(learner.state())
+        if resumable:
+            self.run.save_state(learner.state())
+            self.save_seconds = time.monotonic() - began

@@ -60,6 +60,8 @@ def read_request(flags: Choices, config: str | None) -> Request:
         raise HeedError("--vocab applies only to --tokenizer bpe")
     if "init" in choices and flags.keys() & {"tokenizer", "vocab"}:
         raise HeedError("--init brings its own tokenizer; drop --tokenizer and --vocab")
+    if choices.get("nodes", 1) > 1 and not {"WORLD_SIZE", "SLURM_NTASKS"} & os.environ.keys():
+        raise HeedError("--nodes needs a launcher: start this command under torchrun or srun")
     return Request(choices | launcher_layout(), tokenizer)
 
 
@@ -82,7 +84,11 @@ def launcher_layout() -> Choices:
 
 def reusable(stored: Choices) -> Choices:
     """A run's plan, less what belongs to its machine, and sizes that merely follow from others."""
-    dropped = FITTED | {"device", "nodes", "wandb"} | ({"steps"} if "minutes" in stored else set())
+    dropped = (
+        FITTED
+        | {"device", "nodes", "wandb", "val_tokens"}
+        | ({"steps"} if "minutes" in stored else set())
+    )
     shape = Settings.of(stored).model
     for name in ("kv_heads", "key_dim", "value_dim", "feed_forward"):
         derivable = name != "key_dim" or shape.width == shape.heads * shape.key_dim

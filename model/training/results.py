@@ -21,6 +21,8 @@ from model.training.tracking import Tracker
 
 def announce(settings: Settings, corpus: Corpus, hardware: Hardware) -> None:
     model, devices = settings.model, settings.devices * settings.nodes
+    if settings.val_tokens < len(corpus.val) - 1:
+        notice(f"validation scores the first {settings.val_tokens:,} held-out tokens only")
     budget = f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.steps:,} steps"
     notice(
         f"text:  {corpus.size:,} bytes; {len(corpus.train):,} tokens to train on and "

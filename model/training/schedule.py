@@ -10,16 +10,14 @@ CLOSING_SECONDS = 1.0  # the sample, the plot and the interpreter's exit
 
 
 class Schedule:
-    def __init__(
-        self, settings: Settings, saved: dict[str, Any], began: float, val_tokens: int
-    ) -> None:
+    def __init__(self, settings: Settings, saved: dict[str, Any], began: float) -> None:
         self.settings = settings
         self.step: int = saved.get("step", 0)
         self.trained: float = saved.get("trained", 0.0)  # seconds spent in steps
         self.seconds: float = saved.get("seconds", 0.0)  # all seconds, over every command
         self.origin = began - self.seconds
         self.tokens_per_step = settings.batch * settings.model.context
-        self.val_tokens = val_tokens
+        self.saving = 0.0  # seconds that a checkpoint takes
         # A clock that ran out stays so, unless the run is given another budget.
         self.timed_out = bool(settings.minutes) and saved.get("timed_out") == settings.minutes
         self.progress = self.measure()
@@ -40,7 +38,8 @@ class Schedule:
         # The last validation costs a forward pass, about a third of a step, on one device.
         step_time = self.trained / self.step
         devices = self.settings.devices * self.settings.nodes
-        closing = CLOSING_SECONDS + step_time * devices * self.val_tokens / self.tokens_per_step / 3
+        validating = step_time * devices * self.settings.val_tokens / self.tokens_per_step / 3
+        closing = CLOSING_SECONDS + validating + 3 * self.saving
         left = 60 * self.settings.minutes - self.seconds - closing - step_time / 2
         if self.timed_out or left <= 0:
             return 1.0

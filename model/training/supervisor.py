@@ -46,7 +46,7 @@ class Supervisor(lightning.Callback):
         self.shown = 0.0
         trainer.should_stop = schedule.progress >= 1  # a finished run, resumed
         if schedule.step == 0:
-            self.record(validate=bool(self.learner.settings.init), snapshot=True)
+            self.record(validate=bool(self.learner.settings.init), snapshot=True, resumable=True)
         self.saved = schedule.now()
         self.logged = schedule.trained
         self.tick = time.monotonic()
@@ -59,10 +59,11 @@ class Supervisor(lightning.Callback):
             return
         settings, schedule = self.learner.settings, self.learner.schedule
         facts = [schedule.now(), time.monotonic() - self.tick, self.received, bool(self.failure)]
+        facts.append(self.recorder.save_seconds if self.recorder else 0)
         if trainer.world_size > 1:
             mine = torch.tensor(facts, dtype=torch.float64, device=self.learner.device)
             facts = trainer.strategy.reduce(mine, reduce_op="max").tolist()
-        seconds, spent, received, failed = facts
+        seconds, spent, received, failed, schedule.saving = facts
         before, rate, self.signal = schedule.progress, schedule.rate(), int(received)
         schedule.advance(seconds, spent)
 
@@ -70,13 +71,13 @@ class Supervisor(lightning.Callback):
         validate = done or step % settings.eval_every == 0
         snapshot = done or any(before < share <= schedule.progress for share in SNAPSHOTS)
         due = settings.save_every and step % settings.save_every == 0
-        save = validate or snapshot or due or self.signal or seconds - self.saved > SAVE_SECONDS
+        save = bool(validate or due or self.signal or seconds - self.saved > SAVE_SECONDS)
         self.tick = time.monotonic()
-        if not failed and (save or step % LOG_EVERY == 0):
+        if not failed and (save or snapshot or step % LOG_EVERY == 0):
             failed = not self.log_loss(trainer, rate)
-        if save and not failed:
-            self.record(validate, snapshot)
-            self.saved, self.tick = seconds, time.monotonic()
+        if (save or snapshot) and not failed:
+            self.record(validate, snapshot, save)
+            self.saved, self.tick = seconds if save else self.saved, time.monotonic()
         trainer.should_stop = bool(done or self.signal or failed)
 
     def log_loss(self, trainer: lightning.Trainer, rate: float) -> bool:
@@ -98,9 +99,9 @@ class Supervisor(lightning.Callback):
             self.attempt(self.recorder.log, {"loss": loss, "lr": rate, "tokens_per_second": speed})
         return True
 
-    def record(self, validate: bool, snapshot: bool) -> None:
+    def record(self, validate: bool, snapshot: bool, resumable: bool) -> None:
         if self.recorder:
-            self.attempt(self.recorder.checkpoint, validate, snapshot)
+            self.attempt(self.recorder.checkpoint, validate, snapshot, resumable)
 
     def attempt(self, action: Any, *arguments: Any) -> None:
         """A failure waits for the next step, so that all ranks stop together."""

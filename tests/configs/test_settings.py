@@ -1,14 +1,12 @@
 import pytest
 
 import heed
-from configs.plan import Hardware, parameters, plan
+from configs.plan import LARGE_GPU, Hardware, parameters, plan
 from configs.settings import ModelConfig
 from configs.stored import PRESETS, read_config
 from heed import HeedError
 from model.training.request import read_request
 from tests.support import random_config
-
-H100 = Hardware("cuda", "H100", 132, 80e9, bf16=True, compiler=True, peak=989e12)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +30,7 @@ H100 = Hardware("cuda", "H100", 132, 80e9, bf16=True, compiler=True, peak=989e12
         ("--model.width 65536 --model.layers 1000", "GB .* lower --model.width"),
         ("--model.context 16000000 --model.layers 99", "lower --model.context"),
         ("--batch 5 --devices 2 --device cpu", "multiple of the 2 devices"),
+        ("--nodes 2", "torchrun or srun"),
         ("--device tpu", "not available"),
         ("--tokenizer gpt9", "one of bpe, bytes"),
         ("--tokenizer bytes --vocab 500", "only to --tokenizer bpe"),
@@ -79,7 +78,7 @@ def test_the_plan_counts_parameters_as_the_model_does(seed):
     assert parameters(config) == sum(weight.numel() for weight in heed.GPT(config).parameters())
 
 
-@pytest.mark.parametrize("hardware", [Hardware(), Hardware(cores=16, bf16=True), H100])
+@pytest.mark.parametrize("hardware", [Hardware(), Hardware(cores=16, bf16=True), LARGE_GPU])
 def test_more_text_or_time_never_plans_a_smaller_model(hardware):
     sizes, budgets = (5e4, 1e6, 4e7, 1e10), (0.15, 1.0, 10.0, 600.0)
     plans = [
@@ -101,7 +100,13 @@ def test_the_plan_fits_itself_around_one_choice(choice):
 
 
 def test_precision_follows_the_hardware():
-    machines = [Hardware(), Hardware(bf16=True), H100, Hardware("cuda", cores=40), Hardware("mps")]
+    machines = [
+        Hardware(),
+        Hardware(bf16=True),
+        LARGE_GPU,
+        Hardware("cuda", cores=40),
+        Hardware("mps"),
+    ]
     assert [plan({}, machine).precision for machine in machines] == [
         "fp32",
         "bf16",
@@ -113,7 +118,7 @@ def test_precision_follows_the_hardware():
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_every_preset_has_a_plan_at_full_size(preset):
-    settings = plan(read_config(preset) | {"model.vocab": 50257}, H100, 10**10, 10**9, 10**5)
+    settings = plan(read_config(preset) | {"model.vocab": 50257}, LARGE_GPU, 10**10, 10**9, 10**5)
     assert 1 <= settings.micro_batch <= settings.batch
     if preset == "fineweb-124m":
         assert parameters(settings.model) == pytest.approx(124e6, rel=0.01) and settings.compile

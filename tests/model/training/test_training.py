@@ -113,6 +113,21 @@ def test_a_slow_run_saves_within_five_minutes(book, tmp_path, monkeypatch):
     )
 
 
+def test_a_validation_may_score_a_part_of_the_held_out_text(book, tmp_path):
+    (val := tmp_path / "val.txt").write_bytes(b"first part. " * 10 + b"second part" * 10)
+    lm = heed.train(
+        book,
+        val=val,
+        out=tmp_path / "run",
+        **TINY | {"vocab": None},
+        tokenizer="bytes",
+        val_tokens=120,
+    )
+    assert logged(tmp_path / "run", "bits_per_byte")[12] == pytest.approx(
+        lm.evaluate(val, max_bytes=120).bits_per_byte
+    )
+
+
 def test_a_budget_that_the_text_cannot_use_ends_early(book, tmp_path, cli):
     said = cli("train", book, "--out", tmp_path, "--minutes", 60, "--max-bytes", 3000).err
     assert "ended early" in said
@@ -168,10 +183,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(book, tmp_path, monkeypatc
 
     with monkeypatch.context() as patch, pytest.raises(HeedError, match="No space left"):
         patch.setattr(os, "fsync", fsync)
-        heed.train(book, out=tmp_path, **TINY)
+        heed.train(book, out=tmp_path, **TINY, save_every=4)
     assert Run(tmp_path).load_state()["step"] == 4 and not list(tmp_path.rglob("*partial"))
     heed.train(out=tmp_path, resume=True)
-    assert list(logged(tmp_path, "loss")) == [1, 2, 4, 10, 12]
+    assert list(logged(tmp_path, "loss")) == [1, 2, 4, 8, 10, 12]
 
 
 def test_running_out_of_memory_names_the_setting(book, tmp_path, monkeypatch):
