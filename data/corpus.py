@@ -85,13 +85,13 @@ def find_splits(settings: Settings) -> tuple[list[Source], list[Source]]:
 def prepare(
     settings: Settings,
     splits: tuple[list[Source], list[Source]],
-    choose: Callable[[int], Tokenizer | int],
+    choose: Callable[[int, int], Tokenizer | int],
 ) -> Corpus:
-    """`choose` turns the text's size into a tokenizer, or the size of a vocabulary to train."""
+    """`choose(size, alphabet)` gives a tokenizer, or the size of a vocabulary to train."""
     root = data_folder(settings)
 
     def place(facts: dict[str, Any]) -> tuple[Path, Tokenizer | int]:
-        choice = choose(facts["size"])
+        choice = choose(facts["size"], facts["alphabet"])
         return root / digest(facts, choice if isinstance(choice, int) else choice.digest), choice
 
     # The sources' bytes lead to their text's digest, so a prepared corpus is not decoded again.
@@ -104,6 +104,7 @@ def prepare(
     with tempfile.TemporaryFile(dir=root) as scratch:
         text = Text(scratch)
         train, val, facts = read_splits(text, *splits, settings)
+        facts["alphabet"] = text.alphabet(train)
         folder, choice = place(facts)
         folder.mkdir(0o700, exist_ok=True)
         with FileLock(folder / ".lock"):  # ranks and other runs wait here for the first

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import IO
 
+import numpy as np
+
 from configs.progress import progress_bar
 from configs.settings import Reading
 from data.readers import documents
@@ -92,6 +94,11 @@ class Text:
             ]
         for chunk in self.chunks(spans):
             yield from chunk
+
+    def alphabet(self, spans: Sequence[Span]) -> int:
+        """How many different characters are common enough to deserve a token."""
+        codes = np.frombuffer("".join(self.sample(spans)).encode("utf-32-le"), "<u4")
+        return int((np.bincount(codes) >= 10).sum())
 
 
 def pieces(sources: Sequence[Source], how: Reading) -> Iterator[bytes]:

@@ -52,22 +52,24 @@ class Job:
         if not self.tokenizer and self.draft.tokenizer != "bpe":
             self.tokenizer = BytePairs.named(self.draft.tokenizer)
 
-        def choose(size: int) -> Tokenizer | int:
+        def choose(size: int, alphabet: int) -> Tokenizer | int:
             if meanwhile and not meanwhile.ident:
                 meanwhile.start()
-            return self.tokenizer or self.vocabulary(size)
+            self.vocab = vocabulary(self.choices, self.hardware, size, alphabet)
+            return self.tokenizer or self.vocab
 
         corpus = prepare(self.draft, splits, choose)
         if meanwhile:
             meanwhile.join()
         if self.record and corpus.text != self.record["corpus"]:
             raise HeedError("cannot resume: this is not the corpus that the run was trained on")
+        if not meanwhile and not self.tokenizer and "vocab" not in self.choices:
+            notice(
+                f"to reuse these tokens on any device and budget, train with --vocab {self.vocab}"
+            )
         if corpus.tokenizer.size < self.choices.get("vocab", 0) and not self.tokenizer:
             notice(f"the text cannot fill --vocab; it shrinks to {corpus.tokenizer.size:,} tokens")
         return corpus
-
-    def vocabulary(self, size: int) -> int:
-        return vocabulary(self.choices, self.hardware, size)
 
     def first_state(self) -> dict[str, Any]:
         if "init" not in self.choices:

@@ -1,7 +1,7 @@
 import pytest
 
 import heed
-from configs.plan import LARGE_GPU, Hardware, parameters, plan
+from configs.plan import LARGE_GPU, Hardware, parameters, plan, vocabulary
 from configs.settings import ModelConfig
 from configs.stored import PRESETS, read_config
 from heed import HeedError
@@ -97,6 +97,10 @@ def test_more_text_or_time_never_plans_a_smaller_model(hardware):
 def test_the_plan_fits_itself_around_one_choice(choice):
     model = plan({f"model.{name}": value for name, value in choice.items()}, Hardware()).model
     assert all(getattr(model, name) == value for name, value in choice.items())
+
+
+def test_a_large_alphabet_gets_a_larger_vocabulary():
+    assert vocabulary({}, Hardware(), 10**6, 2500) > vocabulary({}, Hardware(), 10**6, 60)
 
 
 def test_precision_follows_the_hardware():

@@ -22,7 +22,7 @@ def prepared(tmp_path):
     def call(text, tokenizer=300, name="text.txt", **how):
         (tmp_path / name).write_bytes(text.encode())
         settings = Settings(sources=(str(tmp_path / name),), data_dir=str(tmp_path / "data"), **how)
-        return prepare(settings, find_splits(settings), lambda size: tokenizer)
+        return prepare(settings, find_splits(settings), lambda *_: tokenizer)
 
     return call
 

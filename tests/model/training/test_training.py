@@ -75,7 +75,7 @@ def test_a_job_script_can_always_pass_resume(book, tmp_path, cli):
     assert "resuming at step 0" in cli(*command).err
     assert "resuming at step 12, the end" in cli(*command).err
     assert max(logged(tmp_path, "loss")) == 12
-    assert "learning rate 0.016" in cli(*command, "--steps", 24).err
+    assert "learning rate 0.024" in cli(*command, "--steps", 24).err
     assert list(logged(tmp_path, "val_loss"))[-1] == 24
 
 
