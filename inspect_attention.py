@@ -37,7 +37,7 @@ def inspect_model(lm: "LanguageModel", text: str | None, given: Choices, out: Pa
     """The results that are about heads rather than about one text's maps."""
     from model.inspection import tables
     from model.inspection.heads import uniform_scores
-    from model.inspection.report import save_numbers
+    from model.inspection.report import NUMBERS, save_numbers
 
     if "history" in given:
         if not (history := lm.history()):
@@ -86,7 +86,6 @@ def read_arguments(argv: list[str]) -> Choices:
     return given
 
 
-NUMBERS = (".json", ".npz")
 CLASHES = {
     "file": ["text"],
     "ablate": ["link", "words", "head"],
@@ -97,7 +96,7 @@ CLASHES = {
 def main(argv: list[str]) -> None:
     given = read_arguments(argv)
     from data.readers import read_utf8
-    from model.inspection.report import checked_path
+    from model.inspection.report import NUMBERS, checked_path
     from model.loaded import load
 
     out = checked_path(given["out"]) if "out" in given else None

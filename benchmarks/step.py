@@ -1,6 +1,7 @@
 """One training step at nanoGPT's 6 x 384, context 256, batch 16, beside nanoGPT's own."""
 
 import argparse
+import functools
 import runpy
 from collections.abc import Callable
 from pathlib import Path
@@ -20,22 +21,28 @@ SHAPE = {"model.layers": 6, "model.width": 384, "model.heads": 6, "model.context
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nanogpt", type=Path, nargs="?", help="a checkout")
-    checkout = parser.parse_args().nanogpt
+    parser.add_argument("--compile", action="store_true", help="also time Heed compiled")
+    given = parser.parse_args()
+    checkout = given.nanogpt
     keep_freed_memory()
     settings = plan(SHAPE | {"model.vocab": 257}, describe(torch.device("cpu")))
     model, batch = GPT(settings.model), torch.randint(65, (16, 257))
     optimizer, bf16 = MuonAdamW(model, settings), settings.precision == "bf16"
     micro = max(n for n in (1, 2, 4, 8, 16) if n <= settings.micro_batch)
 
-    def gradients(bf16: bool = False) -> None:
+    def gradients(bf16: bool = False, loss_of: Callable = next_token_loss) -> None:
         model.zero_grad()
         for part in batch.split(micro):
             with torch.autocast("cpu", enabled=bf16):
-                loss = next_token_loss(model, part[:, :-1], part[:, 1:])
+                loss = loss_of(model, part[:, :-1], part[:, 1:])
             loss.backward()
 
     runners: dict[str, Callable[[], object]] = {"Heed, fp32 forward and backward": gradients}
     runners["Heed, whole step"] = lambda: optimizer.step(lambda: gradients(bf16))
+    if given.compile:
+        runners["Heed, compiled fp32 forward and backward"] = functools.partial(
+            gradients, loss_of=torch.compile(next_token_loss)
+        )
     if checkout:
         peer = runpy.run_path(str(checkout / "model.py"))
         theirs = peer["GPT"](peer["GPTConfig"](256, 65, 6, 6, 384, dropout=0.0, bias=False))

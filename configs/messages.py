@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 
 # Control codes other than tab and newline, which a terminal would obey.
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -24,7 +25,8 @@ def is_leader() -> bool:
 
 def notice(message: str, any_rank: bool = False) -> None:
     if any_rank or is_leader():
-        print(printable(message), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a closed terminal must not cost a checkpoint
+            print(printable(message), file=sys.stderr, flush=True)
 
 
 def first_line(error: BaseException) -> str:

@@ -92,34 +92,52 @@ def prepare(
 
     def place(facts: dict[str, Any]) -> tuple[Path, Tokenizer | int]:
         choice = choose(facts["size"], facts["alphabet"])
-        return root / digest(facts, choice if isinstance(choice, int) else choice.digest), choice
+        if isinstance(choice, int):
+            return root / f"{facts['text']}-{choice}", choice
+        # A run's tokenizer may be the very one that was trained for an existing folder.
+        trained, wanted = (
+            sorted(root.glob(f"{facts['text']}-*/vocabulary.json")),
+            choice.serialise(),
+        )
+        same = (path.parent for path in trained if path.read_bytes() == wanted)
+        return next(same, root / f"{facts['text']}-{choice.digest[:16]}"), choice
 
     # The sources' bytes lead to their text's digest, so a prepared corpus is not decoded again.
     marks = [[fingerprint(source) for source in sources] for sources in splits]
     how = [getattr(settings, field.name) for field in dataclasses.fields(Reading)]
     memo = root / f"{digest(marks, how)}.json"
-    if memo.exists() and is_prepared(folder := place(json.loads(memo.read_bytes()))[0]):
-        return Corpus(folder)
-
-    with tempfile.TemporaryFile(dir=root) as scratch:
+    # Other ranks, and other runs on the same sources, wait here for the first.
+    with FileLock(memo.with_suffix(".lock")), tempfile.TemporaryFile(dir=root) as scratch:
+        if memo.exists() and is_prepared(folder := place(json.loads(memo.read_bytes()))[0]):
+            return Corpus(folder)
         text = Text(scratch)
         train, val, facts = read_splits(text, *splits, settings)
         facts["alphabet"] = text.alphabet(train)
         folder, choice = place(facts)
         folder.mkdir(0o700, exist_ok=True)
-        with FileLock(folder / ".lock"):  # ranks and other runs wait here for the first
+        with FileLock(folder / ".lock"):  # different files can hold the same text
             if not is_prepared(folder):
-                if isinstance(choice, int):
-                    choice = BytePairs.trained(text.sample(train), choice)
-                write(folder / "vocabulary.json", choice.serialise())
-                counts, _ = write_tokens(folder / "train.bin", text, train, choice)
-                val_counts, val_bytes = write_tokens(folder / "val.bin", text, val, choice)
-                sizes = {"train_tokens": int(counts.sum()), "val_tokens": int(val_counts.sum())}
-                sizes |= {"val_bytes": val_bytes, "counts": counts.tolist()}
-                write(folder / "corpus.json", json.dumps(facts | sizes).encode())
-            if all(marks[0] + marks[1]):
-                write(memo, json.dumps(facts).encode())
+                fill(folder, text, train, val, choice, facts)
+        if all(marks[0] + marks[1]):
+            write(memo, json.dumps(facts).encode())
     return Corpus(folder)
+
+
+def fill(
+    folder: Path,
+    text: Text,
+    train: list[Span],
+    val: list[Span],
+    choice: Tokenizer | int,
+    facts: dict[str, Any],
+) -> None:
+    tokenizer = BytePairs.trained(text.sample(train), choice) if isinstance(choice, int) else choice
+    write(folder / "vocabulary.json", tokenizer.serialise())
+    counts, _ = write_tokens(folder / "train.bin", text, train, tokenizer)
+    val_counts, val_bytes = write_tokens(folder / "val.bin", text, val, tokenizer)
+    sizes = {"train_tokens": int(counts.sum()), "val_tokens": int(val_counts.sum())}
+    sizes |= {"val_bytes": val_bytes, "counts": counts.tolist()}
+    write(folder / "corpus.json", json.dumps(facts | sizes).encode())
 
 
 def read_splits(

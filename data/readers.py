@@ -164,15 +164,24 @@ def column(names: Sequence[str], how: Reading, where: object) -> str:
 def csv_header(path: Path, how: Reading) -> tuple[int, str, list[str]]:
     """The header's line number, separator and names. A title may stand above it."""
     top = list(itertools.islice(lines(path, how.encoding), TITLE_ROWS))
-    candidates = []
+
+    def split(line: str, mark: str) -> list[str]:
+        return next(csv.reader([line], delimiter=mark), [])
+
+    first = None
     for number, line in enumerate(top):
-        splits = [(next(csv.reader([line], delimiter=mark), []), mark) for mark in ",;\t|"]
-        names, mark = max(splits, key=lambda split: (bool(matching(split[0], how)), len(split[0])))
+        mark = max(
+            ",;\t|", key=lambda m: (bool(matching(split(line, m), how)), len(split(line, m)))
+        )
+        names = split(line, mark)
         # A lone column has no separator, so its commas are text.
-        candidates.append((number, mark if len(names) > 1 else "\0", names))
-    named = (candidate for candidate in candidates if matching(candidate[2], how))
-    filled = (candidate for candidate in candidates if any(candidate[2]))
-    return next(named, None) or next(filled, (0, ",", []))
+        header = number, mark if len(names) > 1 else "\0", names
+        first = first or (header if any(names) else None)
+        # A title is narrower than the table. Otherwise this is a row that happens to say "text".
+        above = max((sum(map(bool, split(title, mark))) for title in top[:number]), default=0)
+        if matching(names, how) and above < max(2, len(names)):
+            return header
+    return first or (0, ",", [])
 
 
 def csv_cells(path: Path, how: Reading) -> Iterator[str]:

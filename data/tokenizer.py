@@ -3,10 +3,12 @@
 import base64
 import hashlib
 import json
+import multiprocessing
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ import tiktoken
 from configs.messages import HeedError, first_line
 
 END = "<|endoftext|>"
+DOWNLOAD_SECONDS = 30
 # Marks (\p{M}) count as letters, so that merges span Arabic vowels and Indic signs.
 PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{M}\p{N}]?[\p{L}\p{M}]+|\p{N}{1,3}"
@@ -86,8 +89,9 @@ class BytePairs(Tokenizer):
         if name == "bytes":
             return cls({bytes([byte]): byte for byte in range(256)})
         try:
-            known = tiktoken.get_encoding(name)
-        except (OSError, ValueError) as error:
+            with ThreadPool(1) as pool:  # tiktoken's download has no time limit of its own
+                known = pool.apply_async(tiktoken.get_encoding, [name]).get(DOWNLOAD_SECONDS)
+        except (OSError, ValueError, multiprocessing.TimeoutError) as error:
             raise HeedError(
                 f"cannot download the {name} encoding ({first_line(error)[:80]}); go online once, "
                 "or use --tokenizer bpe, which needs no network"

@@ -85,7 +85,10 @@ class Cache:
         each, slots = torch.arange(rows, device=positions.device)[:, None], slot(config, positions)
         self.held[slots, each] = positions
         bias = (
-            visible(config, positions, self.held.T)[:, None, None].type_as(self.keys[0]).log()
+            visible(config, positions, self.held.T)
+            .contiguous()[:, None, None]
+            .type_as(self.keys[0])
+            .log()
         )  # 0 or -inf
         place = (
             each[:, None],

@@ -1,6 +1,7 @@
 """The device at hand: which one to use, and what it can do."""
 
 import ctypes
+import importlib.util
 import math
 import os
 import platform
@@ -64,8 +65,6 @@ def cores() -> int:
 
 def describe(device: torch.device) -> Hardware:
     if device.type == "cuda":
-        from torch.utils._triton import has_triton
-
         card = torch.cuda.get_device_properties(device)
         return Hardware(
             "cuda",
@@ -73,7 +72,7 @@ def describe(device: torch.device) -> Hardware:
             card.multi_processor_count,
             card.total_memory,
             native_bf16(device),
-            compiler=has_triton(),
+            compiler=has_compiler(device),
             peak=peak_flops(card.name),
         )
     known = hasattr(os, "sysconf")  # not on Windows
@@ -91,9 +90,11 @@ def keep_freed_memory() -> None:
 
 
 def has_compiler(device: torch.device) -> bool:
-    if device.type != "cpu":
-        return describe(device).compiler
-    # Those that torch looks for. Asking torch would import its whole compiler.
-    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    headers = Path(sysconfig.get_path("include"), "Python.h")
-    return bool(shutil.which(os.environ.get("CXX", usual))) and headers.exists()
+    """Looks for what torch would use: asking torch would import its whole compiler."""
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if device.type == "cpu":
+        usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+        return headers and bool(shutil.which(os.environ.get("CXX", usual)))
+    triton = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    c = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
+    return headers and triton and bool(c and importlib.util.find_spec("triton"))

@@ -51,7 +51,7 @@ def blocked(config: ModelConfig, query: Tensor, key: Tensor, value: Tensor) -> T
     """Window and sparse attention: a block of queries reads its local keys and the shared ones."""
     batch, heads, length, _ = query.shape
     if config.attention == "window":
-        size, behind = max(BLOCK, config.window // 2), config.window - 1
+        size, behind = max(BLOCK, config.window * 3 // 4), config.window
         shared_keys = torch.arange(min(config.global_tokens, length), device=query.device)
     else:
         size, behind = config.stride * math.ceil(BLOCK / config.stride), 0

@@ -1,5 +1,6 @@
 """The decoding step, compiled: a CUDA graph on a GPU, a library kept on disk on a CPU."""
 
+import functools
 import hashlib
 import inspect
 import os
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from configs.messages import notice
+from configs.messages import first_line, notice
 from data.files import cache_folder
 from model.cache import Cache
 from model.gpt import GPT
@@ -52,20 +53,30 @@ class LibraryStep:
 
     def __init__(self, model: GPT) -> None:
         self.model = model
-        self.programs: dict[bool, tuple[Any, list[Tensor]]] = {}
+        self.steps: dict[bool, Step] = {}  # for one row, and for several
 
     def __call__(self, cache: Cache, ids: Tensor, positions: Tensor) -> Tensor:
-        alone = len(ids) == 1
-        if alone not in self.programs:
-            weights = self.weights(alone)
-            path = cache_folder() / "compiled" / f"{self.identity(weights)}.pt2"
+        alone = ids.size(0) == 1
+        if alone not in self.steps:
+            self.steps[alone] = self.load(alone)
+        return self.steps[alone](cache, ids, positions)
+
+    def load(self, alone: bool) -> Step:
+        weights = self.weights(alone)
+        path, tensors = (
+            cache_folder() / "compiled" / f"{self.identity(weights)}.pt2",
+            [*weights.values()],
+        )
+        try:
             if not path.exists():
                 self.build(weights, alone, path)
             # The public loader imports the whole compiler, which takes seconds.
             program = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
-            self.programs[alone] = program, list(weights.values())
-        program, tensors = self.programs[alone]
-        return program.run([ids, positions, *cache.tensors, *tensors])[0]
+        except Exception as error:  # a compiler that is too old, say, or a damaged file
+            path.unlink(missing_ok=True)
+            notice(f"compiling failed, so decoding runs uncompiled: {first_line(error)}")
+            return functools.partial(step, self.model)
+        return lambda cache, *inputs: program.run([*inputs, *cache.tensors, *tensors])[0]
 
     def weights(self, alone: bool) -> dict[str, Tensor]:
         named = {name: x.detach() for name, x in self.model.state_dict().items()}

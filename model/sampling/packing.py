@@ -36,8 +36,9 @@ class PackedLinear(nn.Module):
             y = F.linear(x.type_as(weight), weight)
         elif scale is not None and alone and x.is_cpu and x.size(-1) % 16 == 0:  # or it crashes
             y, scale = torch._weight_int8pack_mm(x.view(1, -1).bfloat16(), weight, scale), None
-        else:
-            y = product(x, weight.type_as(x))
+        else:  # scaled first, or sums of whole numbers overflow fp16
+            wide = weight.type_as(x)
+            y, scale = product(x, wide if scale is None else wide.mul_(scale[:, None])), None
         return (y if scale is None else y * scale).view(*x.shape[:-1], -1).type_as(x)
 
 

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from configs.messages import HeedError
 from model.gpt import GPT
-from model.sampling.compiled import Step
 from model.sampling.predictors import Predictor
 
 # For logits up to TYPICAL_LOGIT. Rounding is relative, so larger logits get more room.
@@ -60,18 +59,18 @@ def randomise(model: GPT, seed: int = 0) -> GPT:
 
 
 @torch.inference_mode()
-def check_model(model: GPT, precision: str = "fp32", compiled: Step | None = None) -> float:
+def check_model(model: GPT) -> float:
     """Raise at the first position where the future leaks or the cache differs."""
     config, generator = model.config, torch.Generator().manual_seed(0)
     ids = torch.randint(config.vocab, (1, config.context), generator=generator).to(model.device)
-    whole, comparison = model(ids)[0].float(), Comparison(precision)
+    whole, comparison = model(ids)[0].float(), Comparison("fp32")
     for position in range(config.context - 1):
         other = torch.cat([ids[:, : position + 1], (ids[:, position + 1 :] + 1) % config.vocab], 1)
         comparison.add(model(other)[0, position].float(), whole[position])
         if not comparison.passed:
             raise HeedError(f"the future leaks into position {position}: {comparison}")
     for prompt in (1, config.context // 2):
-        predictor = Predictor(model, 1, config.context, compiled)
+        predictor = Predictor(model, 1, config.context)
         for length in range(prompt, config.context + 1):
             cached = predictor([ids[0, :length].tolist()], [0] if length == prompt else [])
             comparison.add(cached[0], whole[length - 1])

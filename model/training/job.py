@@ -21,13 +21,15 @@ class Job:
         rented = prepare_only and wanted == "cuda"  # tokens for a GPU that need not be here yet
         self.device = pick_device("cpu" if rented else wanted)
         self.hardware = LARGE_GPU if rented else describe(self.device)
-        self.choices = continued(request, self.device.type) if self.record else request.choices
+        most = count_devices(self.device)
+        self.choices = (
+            continued(request, self.hardware.name, most) if self.record else request.choices
+        )
+        self.choices |= {"device": wanted}
         self.tokenizer = request.tokenizer
         self.base: GPT | None = None
-        if self.choices.get("devices", 1) > count_devices(self.device):
-            raise HeedError(
-                f"--devices must be at most {count_devices(self.device)} on {self.device}"
-            )
+        if self.choices.get("devices", 1) > most:
+            raise HeedError(f"--devices must be at most {most} on {self.device}")
         if self.choices.get("compile") and not has_compiler(self.device):
             notice("found no compiler for this device, so training runs uncompiled")
             self.choices["compile"] = False
@@ -40,8 +42,13 @@ class Job:
         self.draft = plan(self.choices, self.hardware)
 
     def stored_device(self) -> str:
-        """A run kept off the GPU stays off it; one made on a GPU goes on wherever it can."""
-        return "cpu" if self.record and self.record["settings"]["device"] == "cpu" else "auto"
+        """A resumed run stays where it was put, if this machine has that device."""
+        name = self.record["settings"]["device"] if self.record else "auto"
+        try:
+            pick_device(name)
+        except HeedError:
+            return "auto"
+        return name
 
     def prepare(self, meanwhile: threading.Thread | None) -> Corpus:
         """`meanwhile` starts once the sources are read: two threads must not import at once."""

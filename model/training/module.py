@@ -33,7 +33,7 @@ class Learner(lightning.LightningModule):
 
     def setup(self, stage: str) -> None:
         # Every rank follows rank 0's plan, whatever its own hardware would have suggested.
-        mine = self.corpus.folder.name
+        mine = self.corpus.text, self.corpus.tokenizer.digest
         agreed = self.trainer.strategy.broadcast((self.settings, self.start, mine))
         self.settings, self.start, theirs = agreed
         if mine != theirs:

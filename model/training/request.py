@@ -39,7 +39,9 @@ def read_request(flags: Choices, config: str | None) -> Request:
     base: Choices = {}
     tokenizer = None
     if config and is_run(Path(config)):
-        base = reusable(stored_choices(read_record(Path(config))["settings"]))
+        if "corpus" not in (record := read_record(Path(config))):
+            raise HeedError(f"--config {config} has no plan to reuse: it never started to train")
+        base = reusable(stored_choices(record["settings"]))
         if all(
             flags.get(name, base.get(name)) == base.get(name) for name in ("tokenizer", "vocab")
         ):
@@ -75,11 +77,14 @@ def with_absolute_paths(choices: Choices) -> Choices:
 
 
 def launcher_layout() -> Choices:
-    """torchrun has already decided how many processes there are."""
-    if "LOCAL_WORLD_SIZE" not in os.environ:
-        return {}
-    devices = int(os.environ["LOCAL_WORLD_SIZE"])
-    return {"devices": devices, "nodes": int(os.environ["WORLD_SIZE"]) // devices}
+    """torchrun or srun has already decided how many processes there are."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        devices = int(os.environ["LOCAL_WORLD_SIZE"])
+        return {"devices": devices, "nodes": int(os.environ["WORLD_SIZE"]) // devices}
+    if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+        return {"devices": tasks // nodes, "nodes": nodes}
+    return {}
 
 
 def reusable(stored: Choices) -> Choices:
@@ -115,12 +120,13 @@ def resumed(request: Request, run: Path) -> Request:
     return Request(request.choices, read_tokenizer(run / "vocabulary.json"), record)
 
 
-def continued(request: Request, kind: str) -> Choices:
-    """The choices of a resumed run, on a device of this kind."""
+def continued(request: Request, hardware: str, most_devices: float) -> Choices:
+    """The choices of a resumed run, on this hardware."""
     assert request.record
     stored, given = stored_choices(request.record["settings"]), request.choices
     dropped = {"nodes", "device"}
-    if kind != request.record.get("hardware") or stored["nodes"] > 1:
+    stored["devices"] = min(stored["devices"], most_devices)
+    if hardware != request.record.get("hardware") or stored["nodes"] > 1:
         dropped |= FITTED
     if any(given[name] != stored.get(name) for name in BUDGET & given.keys()):
         dropped |= BUDGET

@@ -6,7 +6,7 @@ from typing import Any
 from configs.settings import Settings
 
 DECAY = 0.95  # the share of the run over which the rate falls to zero
-CLOSING_SECONDS = 1.0  # the sample, the plot and the interpreter's exit
+CLOSING_SECONDS = 0.8  # the sample, the plot and the interpreter's exit
 
 
 class Schedule:

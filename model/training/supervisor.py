@@ -47,6 +47,8 @@ class Supervisor(lightning.Callback):
         trainer.should_stop = schedule.progress >= 1  # a finished run, resumed
         if schedule.step == 0:
             self.record(validate=bool(self.learner.settings.init), snapshot=True, resumable=True)
+        if trainer.should_stop and self.recorder and self.recorder.best == math.inf:
+            self.record(validate=True, snapshot=True, resumable=True)  # its budget was cut short
         self.saved = schedule.now()
         self.logged = schedule.trained
         self.tick = time.monotonic()
@@ -78,6 +80,7 @@ class Supervisor(lightning.Callback):
         if (save or snapshot) and not failed:
             self.record(validate, snapshot, save)
             self.saved, self.tick = seconds if save else self.saved, time.monotonic()
+            self.logged = schedule.trained
         trainer.should_stop = bool(done or self.signal or failed)
 
     def log_loss(self, trainer: lightning.Trainer, rate: float) -> bool:

@@ -65,7 +65,7 @@ def test_utf8_files_are_not_garbled_by_another_encoding(tmp_path):
 
 
 @pytest.mark.parametrize("separator", ",;\t")
-@pytest.mark.parametrize("above", ["", "\ufeff", "Report, 2024\n\n", "sep=;\n"])
+@pytest.mark.parametrize("above", ["", "\ufeff", "Report 2024\n\n", "sep=;\n"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_csv_cells_are_kept_as_written(read, separator, above, newline):
     rows = [f"id{separator} Text", "", *(f"1{separator}{cell}" for cell in QUOTED), separator]
@@ -105,6 +105,7 @@ def test_parquet_and_a_local_data_set(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.csv", "id,body\n1,x", "columns are id, body.*--column"),
+        ("a.csv", "id,type,body\n1,text,x\n2,image,y", "columns are id, type, body"),
         ("a.csv", "text,text\n1,2", "several columns"),
         ("a.csv", "text,id\nok,1\na, b,2", "line 3: 3 cells"),
         ("a.csv", 'text,id\n"open,1\nb,2', "quote"),

@@ -11,7 +11,6 @@ from heed import HeedError
 from model.sampling.continuation import Continuation
 from model.sampling.filters import choose, filtered
 from model.sampling.packing import PackedLinear
-from model.sampling.verify import check_model
 from tests.support import VARIANTS, random_lm
 
 GREEDY = {"temperature": 0, "ignore_end": True}
@@ -144,9 +143,13 @@ def test_int8_takes_any_width(width, rows):
     torch.testing.assert_close(PackedLinear(weight, torch.int8)(x), x @ weight.T, atol=0.4, rtol=0)
 
 
-def test_the_compiled_step_verifies():
-    lm = random_lm({"compile": True, "int8": True}, layers=1, **VARIANTS["window"])
-    assert check_model(lm.model, "int8", lm.compiled) < 0.1
+def test_the_compiled_step_verifies_and_is_kept_on_disk(capsys):
+    for said in (["compiling the decoding step"], []):
+        lm = random_lm({"compile": True, "int8": True}, layers=1, width=32, **VARIANTS["window"])
+        for tokens in (2, 40):
+            *_, row = lm.continuations(["ab"], Sampling(tokens=tokens, verify=True, **GREEDY))
+            assert row.comparison.difference < 0.05
+        assert [line.split(",")[0] for line in capsys.readouterr().err.splitlines()] == said
 
 
 def test_without_a_compiler_everything_still_works(monkeypatch, capsys):

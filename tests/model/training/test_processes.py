@@ -70,7 +70,16 @@ def test_two_torchrun_nodes_finish_a_run(book, tmp_path):
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    train = [ROOT / "train.py", book, "--out", tmp_path / "run", "--nodes", "2", *flags(TINY)]
+    train = [
+        ROOT / "train.py",
+        book,
+        "--out",
+        tmp_path / "run",
+        "--nodes",
+        "2",
+        "--resume",
+        *flags(TINY),
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": LOOPBACK}
     nodes = [
         subprocess.Popen([*torchrun, f"--node-rank={rank}", *train], **pipes) for rank in (0, 1)

@@ -79,6 +79,20 @@ def test_a_job_script_can_always_pass_resume(book, tmp_path, cli):
     assert list(logged(tmp_path, "val_loss"))[-1] == 24
 
 
+def test_resuming_finds_the_run_its_tokens_and_its_device(book, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_at(patch, 5, signal.SIGINT)
+        heed.train(book, out="~/run", **TINY)
+    before = read_record(tmp_path / "run")
+    monkeypatch.setattr("data.corpus.fill", None)
+    heed.train(book, out="~/run", resume=True, steps=5)  # ends it where it stands
+    before["settings"]["steps"] = 5
+    assert read_record(tmp_path / "run") == before
+    assert list(logged(tmp_path / "run", "val_loss")) == [5]
+
+
 def test_a_timed_run_goes_on_with_the_time_it_has_left(book, tmp_path, monkeypatch):
     """On a clock that moves one second for each batch."""
     clock, loss = [0], model.training.module.next_token_loss

@@ -1,0 +1,53 @@
+heed_format: 1
+corpus: 8f6bd6a35261d94f48685197
+tokens: 8f6bd6a35261d94f48685197-264
+hardware: 2-core CPU
+settings:
+  column: null
+  encoding: utf-8
+  subset: null
+  split: train
+  max_bytes: null
+  device: auto
+  precision: fp32
+  compile: false
+  sources:
+  - text.txt
+  val: null
+  tokenizer: bpe
+  vocab: 264
+  data_dir: null
+  init: null
+  steps: 2
+  minutes: null
+  seed: 0
+  batch: 2
+  micro_batch: 2
+  lr: 0.045
+  weight_decay: 0.0821
+  eval_every: 40
+  val_tokens: 113
+  save_every: 0
+  devices: 1
+  nodes: 1
+  wandb: false
+  model:
+    layers: 1
+    width: 4
+    heads: 2
+    kv_heads: 2
+    key_dim: 2
+    value_dim: 2
+    feed_forward: 8
+    context: 16
+    dropout: 0.0
+    positions: rope
+    attention: full
+    window: 0
+    global_tokens: 0
+    stride: 0
+    qk_norm: true
+    tied: false
+    rope_base: 10000.0
+    norm_eps: 1.0e-06
+    vocab: 264
