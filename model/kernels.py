@@ -1,4 +1,4 @@
-"""Fast causal attention for whole sequences. None of these stores a tokens x tokens matrix."""
+"""Fast causal attention for whole sequences. A long one never costs a tokens x tokens matrix."""
 
 import math
 
@@ -11,6 +11,7 @@ from model.formula import per_query_head, positive
 from model.visibility import causal_mask, shared, visible
 
 BLOCK = 64  # queries handled together: enough to keep a matrix product busy
+SHORT = 512  # keys; up to here, a CPU's flash kernel is several times slower in bf16 than `plain`
 
 
 def causal_attention(config: ModelConfig, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -24,6 +25,8 @@ def causal_attention(config: ModelConfig, query: Tensor, key: Tensor, value: Ten
 
 def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """torch's flash kernel; causal when there is no mask."""
+    if query.is_cpu and query.dtype == torch.bfloat16 and key.size(2) <= SHORT:
+        return plain(query, key, value, mask)
     key_dim, value_dim = key.size(-1), value.size(-1)
     if key_dim != value_dim:  # the kernel wants one width, and zeros change no dot product
         width = max(key_dim, value_dim)
@@ -32,6 +35,14 @@ def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None)
         query, key, value, mask, is_causal=mask is None, scale=key_dim**-0.5
     )
     return output if key_dim == value_dim else output[..., :value_dim]
+
+
+def plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """The formula, in as few passes over the scores as it can take."""
+    if mask is None:
+        mask = query.new_ones(query.size(2), key.size(2), dtype=torch.bool).tril()
+    scores = (query * key.size(-1) ** -0.5) @ key.mT
+    return scores.add_(torch.where(mask, 0, -torch.inf).type_as(scores)).softmax(-1) @ value
 
 
 def read_cache(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:

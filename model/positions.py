@@ -21,8 +21,8 @@ def rotation(positions: Tensor, size: int, base: float) -> Rotation:
 
 def rotate(x: Tensor, turn: Rotation) -> Tensor:
     """Turn each pair (x[i], x[i + size / 2]) by its angle."""
-    cos, sin = turn
-    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin).type_as(x)
+    cos, sin = turn if x.dtype == torch.float32 else (part.type_as(x) for part in turn)
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
 
 
 def sinusoids(positions: Tensor, size: int, base: float) -> Tensor:
