@@ -1,11 +1,16 @@
 """Weights laid out for decoding, which reads every matrix once for each token."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model.gpt import GPT
 from model.hardware import native_bf16
+
+# MKL, behind F.linear on x86, is half as fast as oneDNN on AMD. But oneDNN costs more to call.
+ONE_DNN_ABOVE = 2**17 if torch.backends.mkl.is_available() else math.inf  # weights
 
 
 class PackedLinear(nn.Module):
@@ -43,7 +48,10 @@ class PackedLinear(nn.Module):
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    """For a batch of single tokens, a CPU is much faster with the matrix on the left."""
+    large = weight.numel() > ONE_DNN_ABOVE and x.is_cpu and x.dtype == torch.float32
+    if large and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    # For a batch of single tokens, a CPU is much faster with the matrix on the left.
     if x.ndim == 3 and x.size(1) == 1 and x.size(0) > 1 and x.is_cpu:
         return (weight @ x[:, 0].T).T.contiguous()[:, None]
     return F.linear(x, weight)

@@ -40,6 +40,19 @@ def test_the_fast_path_equals_the_formula_in_outputs_and_gradients(seed):
         assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_in_bf16_the_fast_path_differs_only_by_rounding(seed):
+    config = random_config(seed)
+    length = random.Random(seed).choice([9, 130, 290])
+    tensors = inputs(config, length, batch=1)
+    fast = causal_attention(config, *(x.bfloat16() for x in tensors)).float()
+    slow, _ = textbook(config, *tensors, causal_mask(config, length))
+    assert_close(fast, slow, atol=0.05, rtol=0)
+    push = torch.randn_like(slow)
+    gradients = [torch.autograd.grad(output, tensors, push) for output in (fast, slow)]
+    assert_close(*gradients, atol=0.1, rtol=0.05)
+
+
 @pytest.mark.parametrize("causal", [True, False])
 def test_the_layer_equals_torchs_multihead_attention(causal):
     ours = Attention(ModelConfig(width=32, positions="none", qk_norm=False))

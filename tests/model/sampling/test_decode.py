@@ -143,6 +143,16 @@ def test_int8_takes_any_width(width, rows):
     torch.testing.assert_close(PackedLinear(weight, torch.int8)(x), x @ weight.T, atol=0.4, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (3, 1), (2, 7)])
+def test_a_large_matrix_gives_the_same_product_and_keeps_its_gradient(shape):
+    weight, x = torch.randn(700, 200), torch.randn(*shape, 200, requires_grad=True)
+    layer = PackedLinear(weight, torch.float32)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), x @ weight.T, atol=1e-4, rtol=0)
+    layer(x).sum().backward()
+    torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x), atol=1e-3, rtol=0)
+
+
 def test_the_compiled_step_verifies_and_is_kept_on_disk(capsys):
     for said in (["compiling the decoding step"], []):
         lm = random_lm({"compile": True, "int8": True}, layers=1, width=32, **VARIANTS["window"])
