@@ -74,7 +74,7 @@ def main() -> None:
         whole, ours = theirs[-1][0] if theirs else 120, []
         if theirs:
             print(f"nanoGPT: T = {whole:.1f} s, {theirs[-1][1]:.3f} bits per byte")
-        for share in [1 / 12.5, 1 / 8.5] + [1 / 4, 0.49, 0.6] * bool(given.goal):
+        for share in [1 / 12.5, 1 / 8.5] + [1 / 4, 0.49, 0.72] * bool(given.goal):
             minutes, seeds = share * whole / 60, range(3 if share > 0.4 else 1)
             runs = [heed(train, val, "--minutes", minutes, "--seed", seed) for seed in seeds]
             seconds, bits = map(statistics.median, zip(*runs, strict=True))
