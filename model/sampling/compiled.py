@@ -63,10 +63,8 @@ class LibraryStep:
 
     def load(self, alone: bool) -> Step:
         weights = self.weights(alone)
-        path, tensors = (
-            cache_folder() / "compiled" / f"{self.identity(weights)}.pt2",
-            [*weights.values()],
-        )
+        path = cache_folder() / "compiled" / f"{self.identity(weights, alone)}.pt2"
+        tensors = [*weights.values()]
         try:
             if not path.exists():
                 self.build(weights, alone, path)
@@ -81,16 +79,17 @@ class LibraryStep:
     def weights(self, alone: bool) -> dict[str, Tensor]:
         named = {name: x.detach() for name, x in self.model.state_dict().items()}
         for name, layer in self.model.named_modules():
-            if alone and isinstance(layer, PackedLinear):
+            if alone and isinstance(layer, PackedLinear) and not layer.by_columns:
                 named[f"{name}.weight"] = in_slabs(layer.weight.detach())
         return named
 
-    def identity(self, weights: dict[str, Tensor]) -> str:
+    def identity(self, weights: dict[str, Tensor], alone: bool) -> str:
         """All that the compiled code depends on, the model's source included."""
         sources = {Path(inspect.getfile(type(layer))) for layer in self.model.modules()}
         sources |= {Path(__file__), *Path(inspect.getfile(GPT)).parent.glob("*.py")}
         facts = [self.model.config, torch.__version__, torch.backends.cpu.get_cpu_capability()]
-        facts += [torch.get_num_threads(), [(x.shape, x.dtype) for x in weights.values()]]
+        facts += [alone, torch.get_num_threads()]
+        facts += [(x.shape, x.stride(), x.dtype) for x in weights.values()]
         facts += [path.read_bytes() for path in sorted(sources)]
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 

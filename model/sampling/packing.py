@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from model.gpt import GPT
 from model.hardware import native_bf16
 
-# MKL, behind F.linear on x86, is half as fast as oneDNN on AMD. But oneDNN costs more to call.
-ONE_DNN_ABOVE = 2**17 if torch.backends.mkl.is_available() else math.inf  # weights
+# Weights. Above this on x86, torch's usual kernels reach half of the speed that others do.
+LARGE = 2**17 if torch.backends.mkl.is_available() else math.inf
 
 
 class PackedLinear(nn.Module):
     """A linear layer in 32 or 16 bits, or in 8 with a scale for each row."""
 
     scale: Tensor | None
+    columns: Tensor
+    shares: Tensor
 
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
@@ -28,12 +30,25 @@ class PackedLinear(nn.Module):
         self.weight = weight if same else nn.Parameter(weight.to(dtype), requires_grad=False)
         self.register_buffer("scale", scale)
         self.native = not weight.is_cpu or (dtype == torch.bfloat16 and native_bf16(weight.device))
+        self.by_columns = weight.is_cpu and scale is None and weight.numel() > LARGE
+        if self.by_columns:
+            self.weight.data = self.weight.T.contiguous().T
+            columns = torch.arange(weight.size(1))
+            shares = columns[:: math.ceil(len(columns) / torch.get_num_threads())].contiguous()
+            self.register_buffer("columns", columns, persistent=False)
+            self.register_buffer("shares", shares, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
+        weight, alone = self.weight, x.numel() == x.size(-1)
+        if alone and self.by_columns and not torch.is_grad_enabled():
+            # The product is a weighted sum of columns. Each thread sums a share of them, in the
+            # one kernel of torch's that fetches memory ahead of itself.
+            table, amounts = weight.detach().T, x.flatten().type_as(weight)
+            sums = torch.embedding_bag(table, self.columns, self.shares, per_sample_weights=amounts)
+            return sums[0].sum(0, dtype=x.dtype).view(*x.shape[:-1], -1)
         if weight.dtype == x.dtype and weight.ndim == 2:
             return product(x, weight)
-        scale, alone = self.scale, x.numel() == x.size(-1)
+        scale = self.scale
         if weight.ndim == 3 or (alone and torch.compiler.is_compiling()):
             slabs = weight if weight.ndim == 3 else weight[None]
             y = (slabs.float() * x.view(len(slabs), 1, -1)).sum(0).sum(-1)  # widens as it reads
@@ -48,7 +63,7 @@ class PackedLinear(nn.Module):
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    large = weight.numel() > ONE_DNN_ABOVE and x.is_cpu and x.dtype == torch.float32
+    large = weight.numel() > LARGE and x.is_cpu and x.dtype == torch.float32
     if large and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     # For a batch of single tokens, a CPU is much faster with the matrix on the left.

@@ -162,6 +162,14 @@ def test_the_compiled_step_verifies_and_is_kept_on_disk(capsys):
         assert [line.split(",")[0] for line in capsys.readouterr().err.splitlines()] == said
 
 
+def test_large_matrices_compile_for_one_text_and_for_several(capsys):
+    lm = random_lm({"compile": True, "precision": "bf16"}, layers=1, width=32, feed_forward=4200)
+    for samples in (1, 3):
+        rows = list(lm.continuations(["ab"], Sampling(6, samples=samples, verify=True, seed=0)))
+        assert all(row.comparison.difference < 0.1 for row in rows)
+    assert "failed" not in capsys.readouterr().err
+
+
 def test_without_a_compiler_everything_still_works(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert random_lm({"compile": True}).generate("a", tokens=3, **GREEDY)
