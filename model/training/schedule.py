@@ -1,6 +1,8 @@
 """How far a run has come, by steps or by the clock, and what follows from that."""
 
+import statistics
 import time
+from collections import deque
 from typing import Any
 
 from configs.settings import Settings
@@ -18,6 +20,8 @@ class Schedule:
         self.origin = began - self.seconds
         self.tokens_per_step = settings.batch * settings.model.context
         self.saving = 0.0  # seconds that a checkpoint takes
+        # Times of the latest steps. The zero outvotes the first, which warms up or compiles.
+        self.recent = deque([0.0], maxlen=15)
         # A clock that ran out stays so, unless the run is given another budget.
         self.timed_out = bool(settings.minutes) and saved.get("timed_out") == settings.minutes
         self.progress = self.measure()
@@ -28,6 +32,7 @@ class Schedule:
     def advance(self, seconds: float, spent: float) -> None:
         """One more step, which took `spent`, is done at `seconds`."""
         self.step, self.seconds, self.trained = self.step + 1, seconds, self.trained + spent
+        self.recent.append(spent)
         self.progress = max(self.progress, self.measure())
         self.timed_out = self.progress >= 1 and self.step < self.settings.steps
 
@@ -36,7 +41,7 @@ class Schedule:
         if not self.settings.minutes or not self.trained:
             return by_steps
         # The last validation costs a forward pass, about a third of a step, on one device.
-        step_time = self.trained / self.step
+        step_time = statistics.median_low(self.recent)
         devices = self.settings.devices * self.settings.nodes
         validating = step_time * devices * self.settings.val_tokens / self.tokens_per_step / 3
         closing = CLOSING_SECONDS + validating + 3 * self.saving

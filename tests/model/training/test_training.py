@@ -113,6 +113,19 @@ def test_a_timed_run_goes_on_with_the_time_it_has_left(book, tmp_path, monkeypat
     assert min(logged(tmp_path, "lr").values()) < 0.002
 
 
+def test_a_slow_first_step_does_not_end_a_timed_run(book, tmp_path, monkeypatch):
+    clock, loss = [0], model.training.module.next_token_loss
+
+    def warming_up(*arguments):
+        clock[0] += 1 if clock[0] else 25
+        return loss(*arguments)
+
+    monkeypatch.setattr(model.training.module, "next_token_loss", warming_up)
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    heed.train(book, out=tmp_path, **TINY | {"steps": None, "minutes": 1})
+    assert 55 <= clock[0] <= 60
+
+
 def test_a_slow_run_saves_within_five_minutes(book, tmp_path, monkeypatch):
     saves, save = [], Run.save_state
     monkeypatch.setattr(
