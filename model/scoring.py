@@ -29,18 +29,20 @@ def score(model: GPT, tokens: np.ndarray, size: int) -> Score:
 
 @torch.no_grad()
 def total_loss(model: GPT, tokens: np.ndarray, attend: Attend | None = None) -> float:
-    training, nats = model.training, []
+    training, nats = model.training, 0.0
     model.eval()
-    at_once = 2**11 if model.device.type == "cpu" else 2**15
+    # Tokens and logits at once. A long window's logits would not fit in memory.
+    at_once, logits = (2**11, 2**20) if model.device.type == "cpu" else (2**15, 2**26)
+    rows = max(128, logits // model.config.vocab)
     for inputs, targets in windows(tokens, model.config.context, at_once):
         features = model.features(inputs.to(model.device), attend=attend).flatten(0, 1)
-        rows = max(1, 2**26 // model.config.vocab)  # a long window's logits would not fit in memory
         parts = zip(
             features.split(rows), targets.to(model.device).flatten().split(rows), strict=True
         )
-        nats += [F.cross_entropy(model.head(x).float(), y, reduction="sum") for x, y in parts]
+        for x, y in parts:  # as numbers: small tensors, kept, would pin the logits' memory
+            nats += F.cross_entropy(model.head(x).float(), y, reduction="sum").item()
     model.train(training)
-    return math.fsum(torch.stack(nats).tolist())
+    return nats
 
 
 def windows(tokens: np.ndarray, context: int, at_once: int) -> Iterator[tuple[Tensor, Tensor]]:
