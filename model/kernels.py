@@ -42,7 +42,8 @@ def plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Ten
     if mask is None:
         mask = query.new_ones(query.size(2), key.size(2), dtype=torch.bool).tril()
     scores = (query * key.size(-1) ** -0.5) @ key.mT
-    return scores.add_(torch.where(mask, 0, -torch.inf).type_as(scores)).softmax(-1) @ value
+    bias = mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf)
+    return scores.add_(bias.type_as(scores)).softmax(-1) @ value
 
 
 def read_cache(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from heed import Attention, ModelConfig, attention
 from model.formula import linear_attention, textbook
-from model.kernels import causal_attention
+from model.kernels import causal_attention, read_cache
 from model.norm import RMSNorm
 from model.positions import rotate, rotation
 from model.visibility import causal_mask
@@ -51,6 +51,13 @@ def test_in_bf16_the_fast_path_differs_only_by_rounding(seed):
     push = torch.randn_like(slow)
     gradients = [torch.autograd.grad(output, tensors, push) for output in (fast, slow)]
     assert_close(*gradients, atol=0.1, rtol=0.05)
+
+
+def test_a_bf16_cache_is_read_through_its_additive_mask():
+    query, key, value = torch.randn(1, 2, 1, 8), *torch.randn(2, 1, 2, 5, 8)
+    seen = torch.tensor([[[[True, False, True, True, False]]]])
+    fast = read_cache(*(x.bfloat16() for x in (query, key, value, seen.float().log())))
+    assert_close(fast.float(), attention(query, key, value, seen)[0], atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("causal", [True, False])
