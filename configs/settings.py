@@ -110,6 +110,11 @@ class Settings(Machine, Reading):
     wandb: bool = option(False, "also log to Weights & Biases")
     model: ModelConfig = field(default_factory=ModelConfig)
 
+    @property
+    def ranks(self) -> int:
+        """Devices over all nodes."""
+        return self.devices * self.nodes
+
     @classmethod
     def of(cls, choices: Choices) -> "Settings":
         shape = {k.removeprefix("model."): v for k, v in choices.items() if k.startswith("model.")}

@@ -97,6 +97,11 @@ def head_scores(model: GPT, counts: Tensor, text: Tensor) -> Scores:
     return {name: torch.stack([layer[name] for layer in layers]).cpu() for name in layers[0]}
 
 
+def rounded(scores: Scores) -> dict[str, list]:
+    """As short numbers, for JSON."""
+    return {name: value.double().round(decimals=4).tolist() for name, value in scores.items()}
+
+
 def uniform_scores(config: ModelConfig, counts: Tensor, text: Tensor) -> dict[str, float]:
     """What a head that weighs all its keys alike would score."""
 

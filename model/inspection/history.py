@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from model.inspection.heads import CUT_OFF, PATTERNS, Scores
+from model.inspection.heads import CUT_OFF, PATTERNS, Scores, rounded
 
 
 @dataclass
@@ -32,7 +32,4 @@ class History:
         )
 
     def numbers(self) -> dict[str, Any]:
-        scores = {
-            name: value.double().round(decimals=4).tolist() for name, value in self.scores.items()
-        }
-        return {"steps": self.steps, "validations": self.validations, **scores}
+        return {"steps": self.steps, "validations": self.validations, **rounded(self.scores)}

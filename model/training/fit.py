@@ -37,7 +37,7 @@ LAUNCHED = threading.Event()
 def make_trainer(
     settings: Settings, device: torch.device, supervisor: Supervisor
 ) -> lightning.Trainer:
-    ranks = settings.devices * settings.nodes
+    ranks = settings.ranks
     if ranks > 1 and LAUNCHED.is_set():  # Lightning would wait for ranks that have exited
         raise HeedError("a process can train on several devices only once; use `heed train`")
     try:
@@ -115,7 +115,7 @@ def fit(
                 "out of memory; the run keeps its last checkpoint. Go on with --resume and a "
                 f"--micro-batch below {settings.micro_batch}, or start a smaller model"
             ) from None
-    if settings.devices * settings.nodes > 1:
+    if settings.ranks > 1:
         torch.distributed.destroy_process_group()
     if not is_leader():
         raise SystemExit(0)

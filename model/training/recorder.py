@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from configs.messages import notice
-from model.inspection.heads import head_scores
+from model.inspection.heads import head_scores, rounded
 from model.run import Run
 from model.scoring import score
 from model.training.module import Learner
@@ -45,11 +45,7 @@ class Recorder:
                 self.best = result.bits_per_byte
                 names.append("best")
         if validate or snapshot:
-            scores = head_scores(model, *self.text)
-            heads = {
-                name: value.double().round(decimals=4).tolist() for name, value in scores.items()
-            }
-            self.log(facts | {"heads": heads})
+            self.log(facts | {"heads": rounded(head_scores(model, *self.text))})
         if snapshot:
             names.append(f"step-{step:06d}")
         began = time.monotonic()

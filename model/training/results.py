@@ -20,7 +20,7 @@ from model.training.tracking import Tracker
 
 
 def announce(settings: Settings, corpus: Corpus, hardware: Hardware) -> None:
-    model, devices = settings.model, settings.devices * settings.nodes
+    model, devices = settings.model, settings.ranks
     if settings.val_tokens < len(corpus.val) - 1:
         notice(f"validation scores the first {settings.val_tokens:,} held-out tokens only")
     budget = f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.steps:,} steps"
@@ -37,7 +37,7 @@ def announce(settings: Settings, corpus: Corpus, hardware: Hardware) -> None:
 
 def conclude(run: Run, hardware: Hardware, device: torch.device, tracker: Tracker | None) -> None:
     settings, metrics, best = run.settings(), run.metrics(), read_facts(run.find("best"))
-    steps, devices = metrics[-1]["step"], settings.devices * settings.nodes
+    steps, devices = metrics[-1]["step"], settings.ranks
     speed = statistics.median(line["tokens_per_second"] for line in metrics if "loss" in line)
     summary = {
         "parameters": parameters(settings.model),

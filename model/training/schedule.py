@@ -42,7 +42,7 @@ class Schedule:
             return by_steps
         # The last validation costs a forward pass, about a third of a step, on one device.
         step_time = statistics.median_low(self.recent)
-        devices = self.settings.devices * self.settings.nodes
+        devices = self.settings.ranks
         validating = step_time * devices * self.settings.val_tokens / self.tokens_per_step / 3
         closing = CLOSING_SECONDS + validating + 3 * self.saving
         left = 60 * self.settings.minutes - self.seconds - closing - step_time / 2
