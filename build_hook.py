@@ -7,7 +7,8 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGES = ["configs", "data", "model"]
+PACKAGES = ["checkpoints", "common", "configs", "data", "inspection", "model", "sampling"]
+PACKAGES += ["training", "tuning"]
 # Private names, or the module heed.train would replace the function heed.train.
 SCRIPTS = {
     "heed": "__init__",

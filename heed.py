@@ -1,79 +1,155 @@
 """Heed: train a GPT on your own text, sample from it, and see what its attention does."""
 
+import dataclasses
+import json
+import os
 import sys
+import time
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from configs.command import run_command
-from configs.messages import HeedError
-from configs.options import checked
-from configs.settings import ModelConfig
-from inspect_attention import main as inspect_main
-from model.commands import evaluate, export
-from sample import main as sample_main
-from train import main as train_main
-from train import train
+from common.flags import run_command
+from common.messages import HeedError
+from common.options import checked
+from configs import commands
+from configs.settings import Loading, Reading, Settings
+from model.config import ModelConfig
+from model.visibility import VARIANTS, Variant
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # torch takes seconds to import, so whatever needs it is imported when used
+    from inspect_attention import LanguageModel
     from model.attention import Attention
     from model.formula import attention
     from model.gpt import GPT
-    from model.loaded import LanguageModel, load
 
-__all__ = ["GPT", "Attention", "HeedError", "LanguageModel", "ModelConfig"]
-__all__ += ["attention", "check", "load", "train"]
-__version__ = "0.1.0"
+__all__ = ["GPT", "VARIANTS", "Attention", "HeedError", "LanguageModel", "ModelConfig", "Variant"]
+__all__ += ["attention", "check", "compare", "load", "train"]
+__version__ = "0.2.0"
 
+Pathlike = str | os.PathLike[str]
 COMMANDS = {
-    "train": (train_main, "text in, run folder out"),
-    "sample": (sample_main, "continue a prompt"),
-    "inspect": (inspect_main, "tables and pictures of the attention"),
-    "eval": (evaluate, "bits per byte on any text"),
-    "export": (export, "write a run as a Hugging Face model"),
+    "train": "text in, run folder out",
+    "sample": "continue a prompt",
+    "inspect": "tables and pictures of the attention",
+    "eval": "bits per byte on any text",
+    "compare": "several runs in one table",
+    "export": "write a run for Hugging Face or llama.cpp",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """These need torch, which `heed --help` should not wait for."""
     if name not in __all__:
         raise AttributeError(f"module 'heed' has no attribute {name!r}")
+    from inspect_attention import LanguageModel
     from model.attention import Attention
     from model.formula import attention
     from model.gpt import GPT
-    from model.loaded import LanguageModel, load
 
-    return {item.__name__: item for item in (Attention, attention, GPT, LanguageModel, load)}[name]
+    return {item.__name__: item for item in (Attention, attention, GPT, LanguageModel)}[name]
 
 
-def check(**shape: Any) -> float:
+def train(
+    *sources: Pathlike | Sequence[Pathlike],
+    out: Pathlike | None = None,
+    config: Pathlike | None = None,
+    resume: bool = False,
+    network: "type[GPT] | None" = None,
+    optimizer: Callable[[Any], Any] | None = None,
+    callbacks: Any = (),
+    logger: Any = (),
+    **settings: Any,
+) -> "LanguageModel":
+    """Train, and return what `load` would. Settings are the flags, as in `model={"layers": 4}`.
+
+    `network` is a subclass of GPT, `optimizer` makes one from the model, and `callbacks` and
+    `logger` are Lightning's.
+    """
+    began = time.monotonic()
+    names = [name for s in sources for name in (s if isinstance(s, list | tuple) else [s])]
+    flags = checked(Settings, {"sources": names or None} | settings)
+    from train import train as run_training
+    from training.trainer import Parts
+
+    parts = Parts(network, optimizer, callbacks, logger)
+    folder = run_training(flags, out, config, resume, parts, began)
+    return load(folder, network=network, device=settings.get("device"))
+
+
+def load(
+    run: Pathlike, step: int | str = "best", network: "type[GPT] | None" = None, **options: Any
+) -> "LanguageModel":
+    """Open a run, a Hugging Face folder or hf:NAME. Options: device, precision, int8, compile."""
+    device = {"device": str(options["device"])} if options.get("device") else {}
+    loading = Loading(**checked(Loading, options | device | {"step": str(step)}))
+    from checkpoints.load import open_model
+    from inspect_attention import LanguageModel
+
+    return LanguageModel(open_model(os.fspath(run), loading.step, network), loading)
+
+
+def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
     """Test the model's code on random weights; `shape` takes the --model.* settings.
 
-    Raises HeedError at the first position where the future leaks or the cache differs from
-    recomputation. Otherwise returns the largest difference.
+    Raises HeedError at the first position where the future leaks, or where the fast attention,
+    the formula and the cache disagree. Otherwise returns the largest difference.
     """
+    shape = checked(ModelConfig, shape)
     from model.gpt import GPT
-    from model.sampling.verify import check_model, randomise
+    from sampling.verify import check_model, randomise
 
-    given = checked(ModelConfig, shape)
-    reach = given.get("window", 0) + given.get("global_tokens", 0) + given.get("stride", 0)
-    # Long enough for the cache to evict, and for the blocked kernels to take several blocks.
-    config = ModelConfig(**{"context": 2 * reach + 128} | given)
-    return check_model(randomise(GPT(config)))
+    # Long enough for the cache to evict, and for the blocked kernel to take several blocks.
+    reach = sum(shape.get(name, 0) for name in ("window", "global_tokens", "stride"))
+    config = ModelConfig(**{"context": 2 * reach + 160} | shape)
+    return check_model(randomise((network or GPT)(config)))
+
+
+def compare(*runs: Pathlike | Sequence[Pathlike]) -> Any:
+    """The numbers of `heed compare`."""
+    from checkpoints.compare import compare
+
+    return compare(*runs)
+
+
+def evaluate(
+    run: str, sources: list[str], as_json: bool, reading: Reading, loading: Loading
+) -> None:
+    lm = load(run, **dataclasses.asdict(loading))
+    score = lm.evaluate(*sources, **dataclasses.asdict(reading))
+    sentence = (
+        f"{score.bits_per_byte:.4f} bits per byte; loss {score.loss:.4f} nats per token; "
+        f"{score.tokens:,} tokens, {score.bytes:,} bytes"
+    )
+    print(json.dumps(dataclasses.asdict(score)) if as_json else sentence)
 
 
 def dispatch(argv: list[str]) -> None:
-    if argv and argv[0] in COMMANDS:
-        COMMANDS[argv[0]][0](argv[1:])
-    elif argv == ["--version"]:
-        print(__version__)
-    elif argv in ([], ["-h"], ["--help"]):
+    """Read the flags, and only then import the command."""
+    began, (name, *rest) = time.monotonic(), argv or ["--help"]
+    if name == "--version":
+        return print(__version__)
+    if name in ("-h", "--help"):
         print(f"{__doc__}\n\nusage: heed COMMAND [--help]\n")
-        print("\n".join(f"  {name:8} {purpose}" for name, (_, purpose) in COMMANDS.items()))
-    else:
-        raise HeedError(f"unknown command {argv[0]!r}; the commands are {', '.join(COMMANDS)}")
+        return print("\n".join(f"  {name:8} {purpose}" for name, purpose in COMMANDS.items()))
+    if name not in COMMANDS:
+        raise HeedError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
+    arguments = getattr(commands, f"{name}_flags")(rest)
+    command: Callable[..., None] = evaluate
+    if name == "train":
+        arguments["began"] = began
+        from train import main as command
+    elif name == "sample":
+        from sample import main as command
+    elif name == "inspect":
+        from inspect_attention import main as command
+    elif name == "compare":
+        from checkpoints.compare import main as command
+    elif name == "export":
+        from checkpoints.export import main as command
+    command(**arguments)
 
 
 def main() -> None:
-    run_command(dispatch, sys.argv[1:])
+    run_command(lambda: dispatch(sys.argv[1:]))
 
 
 if __name__ == "__main__":

@@ -1,21 +1,103 @@
 """See what a model's attention heads do: text in, tables and pictures out."""
 
+import functools
+import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from configs.command import Parser, run_command, take
-from configs.messages import HeedError, notice
-from configs.options import Choices
-from configs.settings import Loading
+import numpy as np
+import torch
+from torch import Tensor
+
+from checkpoints.load import open_model
+from common.flags import run_command
+from common.messages import HeedError, notice
+from common.options import Choices, checked
+from configs.commands import inspect_flags
+from configs.settings import Inspecting, Loading, Reading
+from data.corpus import read_tokens
+from data.demo import demo_text
+from inspection.heads import Scores, ablations, head_scores
+from inspection.history import History
+from inspection.scoring import Score, score
+from sample import Sampler, sampling
 
 if TYPE_CHECKING:
-    from model.loaded import LanguageModel
+    from inspection.report import Report
+
+
+class LanguageModel(Sampler):
+    def evaluate(self, *sources: str | os.PathLike[str], **reading: Any) -> Score:
+        how = Reading(**checked(Reading, reading))
+        return score(
+            self.model, *read_tokens([os.fspath(source) for source in sources], how, self.tokenizer)
+        )
+
+    def attention(self, text: str, generate: int = 0, layer: int | None = None) -> "Report":
+        """The maps of all layers or of one, over the text and `generate` greedy tokens more."""
+        from inspection.labels import Pieces
+        from inspection.maps import record
+        from inspection.report import Report
+
+        layers = list(range(self.model.config.layers))
+        if layer is not None and layer not in layers:
+            raise HeedError(f"there is no layer {layer}; this model has 0 to {layers[-1]}")
+        ids, layers = self.inspected_ids(text, generate), layers if layer is None else [layer]
+        tensors = record(self.model, ids, layers)
+        pieces = Pieces([self.tokenizer.token_bytes(token) for token in ids])
+        return Report(
+            pieces, layers, *tensors, scores=functools.cache(self.heads), history=self.history
+        )
+
+    def heads(self) -> Scores:
+        """Each head's scores, by name, as [layer, head]."""
+        return head_scores(self.model, *self.known_text)
+
+    def ablate(self, text: str | None = None, generate: int = 0) -> tuple[float, Tensor]:
+        """The loss, and its change [layer, head] when a head is replaced by its mean."""
+        ids = self.known_text[1].tolist() if text is None else self.inspected_ids(text, generate)
+        if len(ids) < 2:
+            raise HeedError("ablation needs a text of at least two tokens")
+        return ablations(self.model, np.array(ids))
+
+    def history(self) -> History | None:
+        return History.of(self.run.metrics()) if self.run else None
+
+    @functools.cached_property
+    def known_text(self) -> tuple[Tensor, Tensor]:
+        """Token counts and a held-out sample; for an imported model, those of the demo text."""
+        if self.run:
+            corpus = self.run.corpus()
+            sample = (
+                corpus.val[:513].tolist()
+                if corpus
+                else self.encode(self.generate(seed=0, ignore_end=True))
+            )
+            return self.run.counts(), torch.tensor(sample)
+        ids = torch.tensor(self.tokenizer.encode_prompt(demo_text()[:100_000]))
+        return ids.bincount(minlength=self.tokenizer.size), ids[:129]
+
+    def inspected_ids(self, text: str, generate: int) -> list[int]:
+        if not text and not generate:
+            raise HeedError("there is no text to inspect; give some, or --generate N")
+        ids = self.tokenizer.encode_prompt(text)
+        if len(ids) + generate > self.context:
+            raise HeedError(
+                f"that makes {len(ids) + generate:,} tokens, and the model's context is "
+                f"{self.context:,}; shorten the text"
+            )
+        if text and self.run and (self.known_text[0][ids] == 0).float().mean() > 0.5:
+            notice(
+                "most of these tokens never occurred in training, so their attention means little"
+            )
+        *_, more = self.continuations([text], sampling({"tokens": generate, "temperature": 0}))
+        return ids + more.ids
 
 
 def inspect_text(lm: "LanguageModel", text: str, given: Choices, out: Path | None) -> None:
-    from model.inspection.tables import show_links, show_reading
+    from inspection.tables import show_links, show_reading
 
     head, config = given.get("head"), lm.model.config
     if head and (head[0] >= config.layers or head[1] >= config.heads):
@@ -35,15 +117,15 @@ def inspect_text(lm: "LanguageModel", text: str, given: Choices, out: Path | Non
 
 def inspect_model(lm: "LanguageModel", text: str | None, given: Choices, out: Path | None) -> None:
     """The results that are about heads rather than about one text's maps."""
-    from model.inspection import tables
-    from model.inspection.heads import uniform_scores
-    from model.inspection.report import NUMBERS, save_numbers
+    from inspection import tables
+    from inspection.heads import uniform_scores
+    from inspection.report import NUMBERS, save_numbers
 
     if "history" in given:
         if not (history := lm.history()):
             raise HeedError("--history needs a run: only training records it")
         if out and out.suffix.lower() not in NUMBERS:
-            from model.inspection.figures import history_plot, save_figure
+            from inspection.figures import history_plot, save_figure
 
             return save_figure(history_plot(history), out)
         return save_numbers(history.numbers(), out) if out else tables.show_history(history)
@@ -56,48 +138,14 @@ def inspect_model(lm: "LanguageModel", text: str | None, given: Choices, out: Pa
     tables.show_heads(lm.heads(), uniform_scores(lm.model.config, *lm.known_text))
 
 
-def read_arguments(argv: list[str]) -> Choices:
-    parser = Parser("inspect", __doc__, "RUN [TEXT] [options]")
-    add = parser.add_argument
-    switch: Choices = {"action": "store_const", "const": True}
-    add("run", metavar="RUN", help="a run folder, a Hugging Face folder or hf:NAME")
-    add("text", nargs="?", metavar="TEXT", help="without it: a table of the heads and their roles")
-    add("--file", metavar="F", help="read the text from a UTF-8 file")
-    add("--head", metavar="L.H", help="one head, counted from 0.0")
-    add("--words", **switch, help="merge pieces into words")
-    add("--link", nargs=2, metavar="WORD", help="rank heads by how much one word reads another")
-    add("--ablate", **switch, help="the change in loss when each head is replaced by its mean")
-    add("--history", **switch, help="when the heads formed during training")
-    add("--generate", type=int, metavar="N", help="add N tokens of the model's own, greedily")
-    add("--out", metavar="FILE", help="save as .html, .png, .svg, .pdf, .json or .npz")
-    parser.add_options(Loading, "loading")
-    given = parser.read(argv)
+def main(run: str, options: Inspecting, loading: Loading) -> None:
+    given = {k: v for k, v in vars(options).items() if v is not None and v is not False}
     if "head" in given:
         if not re.fullmatch(r"[0-9]+\.[0-9]+", given["head"]):
             raise HeedError(f"--head takes layer.head, such as 0.1, not {given['head']!r}")
         given["head"] = tuple(map(int, given["head"].split(".")))
-    if given.get("generate", 0) < 0:
-        raise HeedError("--generate must be at least 0")
-    for name, others in CLASHES.items():
-        if name in given and (clash := next((other for other in others if other in given), None)):
-            raise HeedError(
-                f"--{name} cannot go with {'TEXT' if clash == 'text' else '--' + clash}"
-            )
-    return given
-
-
-CLASHES = {
-    "file": ["text"],
-    "ablate": ["link", "words", "head"],
-    "history": ["text", "file", "generate", "ablate", "link", "words", "head"],
-}
-
-
-def main(argv: list[str]) -> None:
-    given = read_arguments(argv)
     from data.readers import read_utf8
-    from model.inspection.report import NUMBERS, checked_path
-    from model.loaded import load
+    from inspection.report import NUMBERS, checked_path
 
     out = checked_path(given["out"]) if "out" in given else None
     text = read_utf8(Path(given["file"])) if "file" in given else given.get("text")
@@ -107,7 +155,7 @@ def main(argv: list[str]) -> None:
         raise HeedError("--ablate saves only as .json or .npz")
     page = out and out.suffix.lower() == ".html"
     picture = out and out.suffix.lower() not in NUMBERS and ("history" not in given or page)
-    lm = load(given["run"], **take(given, Loading))
+    lm = LanguageModel(open_model(run, loading.step), loading)
     if text is None and (picture or given.keys() & {"head", "words", "link"}):
         notice("no TEXT given: showing the start of the held-out sample")
         text = lm.decode(lm.known_text[1][1 : 1 + min(24, lm.context // 2)].tolist())
@@ -120,4 +168,4 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run_command(main, sys.argv[1:])
+    run_command(lambda: main(**inspect_flags(sys.argv[1:])))

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from model.loaded import LanguageModel
 
 from benchmarks.common import race, verdict
+from checkpoints.export import their_weights
+from checkpoints.huggingface import SETTINGS
 from configs.plan import matrix_parameters
 from configs.settings import Loading, ModelConfig
 from data.tokenizer import BytePairs
-from model.export import their_weights
 from model.gpt import GPT
-from model.huggingface import SETTINGS
-from model.loaded import LanguageModel
-from model.sampling.verify import randomise
+from sampling.verify import randomise
 
 SHAPES: dict[str, dict[str, Any]] = {
     "1M": {"layers": 4, "width": 128, "heads": 4, "feed_forward": 352, "vocab": 1024},

@@ -17,7 +17,7 @@ from configs.settings import ModelConfig
 from data.demo import demo_text
 from data.tokenizer import BytePairs
 from model.gpt import GPT
-from model.sampling.verify import randomise
+from sampling.verify import randomise
 from train import train
 
 SHAPE: dict[str, Any] = {"layers": 12, "width": 768, "heads": 12, "context": 1024, "tied": True}

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 from benchmarks.common import split, verdict
+from checkpoints.run import Run
+from common.devices import keep_freed_memory
 from data.batches import Windows
 from data.corpus import Corpus
-from model.hardware import keep_freed_memory
-from model.run import Run
-from model.scoring import windows
+from inspection.scoring import windows
 from train import run_training
 
 # Its defaults are for 524,288 tokens a step, so the search starts from rates for small batches.

@@ -6,11 +6,11 @@ import importlib.util
 import tempfile
 from pathlib import Path
 
+from model.loaded import load
 from selenium.webdriver.support.wait import WebDriverWait
 
 from benchmarks.browser import chromium
 from benchmarks.common import verdict
-from model.loaded import load
 
 
 def main() -> None:

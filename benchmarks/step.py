@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from model.training.module import next_token_loss
 
 from benchmarks.common import race, verdict
+from common.devices import describe, keep_freed_memory
 from configs.plan import plan
 from model.gpt import GPT
-from model.hardware import describe, keep_freed_memory
-from model.training.module import next_token_loss
-from model.training.optimizer import MuonAdamW
+from training.optimizer import MuonAdamW
 
 SHAPE = {"model.layers": 6, "model.width": 384, "model.heads": 6, "model.context": 256, "batch": 16}
 

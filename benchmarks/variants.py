@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.common import split
 from configs.settings import ModelConfig
 from model.cache import Cache
-from model.visibility import causal_mask
+from model.formula import causal_mask
 from train import train
 
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -1,1 +1,1 @@
-"""Settings, the automatic plan and the presets. Nothing here imports torch."""
+"""Typed settings, their one resolver, the plan and the presets. No torch."""

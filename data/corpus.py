@@ -8,17 +8,17 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
-from configs.messages import HeedError
-from configs.progress import progress_bar
-from configs.settings import Reading, Settings
+from common.files import cache_folder, replacing, write
+from common.messages import HeedError, progress_bar
+from configs.settings import Reading, TextOptions
 from data.demo import demo_file
-from data.files import cache_folder, replacing, write
 from data.readers import check_encoding, suffix
 from data.sources import TOKEN_FOLDER, Source, find
 from data.text import Span, Text
@@ -34,6 +34,7 @@ class Corpus:
         facts = json.loads((folder / "corpus.json").read_bytes())
         self.folder = folder
         self.text: str = facts["text"]  # a digest of the text and its split
+        self.record = {"corpus": self.text, "tokens": folder.name}
         self.size: int = facts["size"]  # bytes of text in the sources
         self.val_bytes: int = facts["val_bytes"]
         self.counts = np.array(facts["counts"])  # of each token, in the training split
@@ -55,7 +56,7 @@ def token_type(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.size <= 2**16 else "<u4"
 
 
-def data_folder(settings: Settings) -> Path:
+def data_folder(settings: TextOptions) -> Path:
     return Path(settings.data_dir or cache_folder()).expanduser() / TOKEN_FOLDER
 
 
@@ -68,11 +69,11 @@ def is_prepared(folder: Path) -> bool:
     return True
 
 
-def find_splits(settings: Settings) -> tuple[list[Source], list[Source]]:
+def find_splits(settings: TextOptions) -> tuple[list[Source], list[Source]]:
     root = data_folder(settings)
     for folder in (root.parent, root):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-    val = find([settings.val]) if settings.val else []
+    val = find(settings.val) if settings.val else []
     train = find(settings.sources or [str(demo_file(root))], val)
     check_encoding(train + val, settings.encoding)
     if not any(isinstance(source, str) for source in train + val) and (
@@ -82,8 +83,35 @@ def find_splits(settings: Settings) -> tuple[list[Source], list[Source]]:
     return train, val
 
 
+def kept_corpus(record: dict[str, Any]) -> Corpus | None:
+    folder = data_folder(TextOptions(data_dir=record["settings"]["data_dir"])) / record["tokens"]
+    return Corpus(folder) if is_prepared(folder) else None
+
+
+class Survey:
+    def __init__(self, options: TextOptions) -> None:
+        self.options, self.splits = options, find_splits(options)
+        with tempfile.TemporaryFile() as scratch:
+            text = Text(scratch)
+            train, _, facts = read_splits(text, *self.splits, options)
+            self.size, self.alphabet = facts["size"], text.alphabet(train)
+
+    def tokenise(self, choice: Tokenizer | str | int) -> Corpus:
+        chosen = BytePairs.named(choice) if isinstance(choice, str) else choice
+        return prepare(self.options, self.splits, lambda *_: chosen)
+
+
+@contextmanager
+def survey(
+    options: TextOptions,
+    resumed: dict[str, Any] | None = None,
+    parent: dict[str, Any] | None = None,
+) -> Iterator[Survey]:
+    yield Survey(options)
+
+
 def prepare(
-    settings: Settings,
+    settings: TextOptions,
     splits: tuple[list[Source], list[Source]],
     choose: Callable[[int, int], Tokenizer | int],
 ) -> Corpus:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from configs.messages import notice
+from common.messages import notice
 
 
 def demo_text() -> str:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from configs.messages import HeedError, first_line, listing
+from common.messages import HeedError, first_line, listing
 from configs.settings import Reading
 
 PIECE = 2**20  # characters of plain text read at once
@@ -145,7 +145,7 @@ def is_utf8_beyond_ascii(path: Path) -> bool:
 
 
 def matching(names: Sequence[str], how: Reading) -> list[str]:
-    wanted = how.column or "text"
+    wanted = next(iter(how.column), None) or "text"
     exact = [name for name in names if name == wanted]
     return exact or [name for name in names if name.strip().lower() == wanted.strip().lower()]
 
@@ -155,7 +155,7 @@ def column(names: Sequence[str], how: Reading, where: object) -> str:
     if len(found) != 1:
         raise HeedError(
             f"{where} has {'several columns' if found else 'no column'} called "
-            f"{how.column or 'text'!r}; its columns are {listing([n[:40] for n in names], 20)}; "
+            f"{next(iter(how.column), None) or 'text'!r}; its columns are {listing([n[:40] for n in names], 20)}; "
             "choose one with --column"
         )
     return found[0]

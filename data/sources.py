@@ -1,30 +1,16 @@
 """From what the user typed to the list of files, or data sets, to read."""
 
 import glob
-import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from configs.messages import HeedError, listing, notice
+from common.files import is_hub
+from common.messages import HeedError, listing, notice
 from configs.stored import is_run
 from data.readers import KNOWN_SUFFIXES, open_bytes, suffix
 
 Source = Path | str  # a file, or "hf:NAME"
 TOKEN_FOLDER = "heed-tokens"
-
-
-def is_hub(name: str) -> bool:
-    return name.startswith("hf:") and not os.path.exists(name)
-
-
-def absolute(name: str) -> str:
-    """The same source, as seen from any working directory."""
-    if is_hub(name):
-        return "hf:" + os.path.abspath(name[3:]) if os.path.isdir(name[3:]) else name
-    name = os.path.expanduser(name)
-    if os.path.exists(name) or glob.escape(name) == name:
-        return os.path.abspath(name)
-    return os.path.join(glob.escape(os.getcwd()), name)
 
 
 def find(names: Sequence[str], leave_out: Collection[Source] = ()) -> list[Source]:

@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from configs.progress import progress_bar
+from common.messages import progress_bar
 from configs.settings import Reading
 from data.readers import documents
 from data.sources import Source

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import tiktoken
 
-from configs.messages import HeedError, first_line
+from common.messages import HeedError, first_line
 
 END = "<|endoftext|>"
 DOWNLOAD_SECONDS = 30

@@ -1,1 +1,1 @@
-"""The network, its run folder, and the packages that train, sample and inspect it."""
+"""The network, and nothing else. Start at gpt.py."""

@@ -1,19 +1,12 @@
 """The multi-head attention layer: project, rotate, attend, project back."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
-from configs.settings import ModelConfig
-from model.formula import textbook
-from model.kernels import causal_attention
-from model.norm import RMSNorm
-from model.positions import Rotation, rotate, rotation
-from model.visibility import causal_mask
-
-# (layer, query, key, value) -> output. The cache and the inspector step in through this.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+from model.config import ModelConfig
+from model.formula import causal_mask, textbook
+from model.kernels import Attend, causal_attention
+from model.positions import Rope, rope_table, rotate
 
 
 class Attention(nn.Module):
@@ -29,13 +22,13 @@ class Attention(nn.Module):
         self.query_key_value = nn.Linear(config.width, sum(self.sizes), bias=False)
         self.output = nn.Linear(config.heads * config.value_dim, config.width, bias=False)
         if config.qk_norm:
-            self.query_norm = RMSNorm(config.key_dim, config.norm_eps)
-            self.key_norm = RMSNorm(config.key_dim, config.norm_eps)
+            self.query_norm = nn.RMSNorm(config.key_dim, config.norm_eps)
+            self.key_norm = nn.RMSNorm(config.key_dim, config.norm_eps)
 
     def forward(
         self,
         x: Tensor,
-        turn: Rotation | None = None,
+        rope: Rope | None = None,
         attend: Attend | None = None,
         *,
         causal: bool = True,
@@ -47,21 +40,23 @@ class Attention(nn.Module):
         query = query.view(batch, length, config.heads, -1)
         key = key.view(batch, length, config.kv_heads, -1)
         value = value.view(batch, length, config.kv_heads, -1)
-        if config.qk_norm:
-            query, key = self.query_norm(query).type_as(value), self.key_norm(key).type_as(value)
+        if config.qk_norm:  # in x's precision, which under autocast is the higher one
+            query = self.query_norm(query.type_as(x)).type_as(value)
+            key = self.key_norm(key.type_as(x)).type_as(value)
         if config.positions == "rope":
-            if turn is None:
+            if rope is None:
                 positions = torch.arange(length, device=x.device)[None]
-                turn = rotation(positions, config.key_dim, config.rope_base)
-            query, key = rotate(query, turn), rotate(key, turn)
+                rope = rope_table(positions, config.key_dim, config.rope_base)
+            query, key = rotate(query, rope), rotate(key, rope)
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
-        if attend is not None:
+        if attend is not None:  # [batch, heads, tokens, size] from here
             heads = attend(self.layer, query, key, value)
         elif causal and mask is None:
             heads = causal_attention(config, query, key, value)
         else:
             seen = causal_mask(config, length, x.device)
             seen = seen if causal else seen | seen.T
-            heads, _ = textbook(config, query, key, value, seen if mask is None else seen & mask)
+            seen = seen if mask is None else seen.logical_and(mask)
+            heads, _ = textbook(config, query, key, value, seen)
         return self.output(heads.transpose(1, 2).reshape(batch, length, -1))

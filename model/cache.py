@@ -6,11 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from configs.settings import ModelConfig
-from model.attention import Attend
+from model.config import ModelConfig
 from model.formula import per_query_head
-from model.kernels import causal_attention, chunked_linear, fused, read_cache
-from model.visibility import slot, visible
+from model.kernels import Attend, causal_attention, chunked_linear, fused
+from model.visibility import visible
 
 EMPTY = 2**30  # the position of a slot that holds nothing: in every query's future
 
@@ -24,7 +23,9 @@ class Cache:
         self.values: list[Tensor] = []
         self.sums: list[Tensor] = []
         slots = (
-            0 if config.attention == "linear" else int(slot(config, torch.arange(length)).max()) + 1
+            0
+            if not config.variant.softmax
+            else int(config.variant.slot(config, torch.arange(length)).max()) + 1
         )
         self.held = torch.full((slots, rows), EMPTY, device=like.device)  # each slot's position
         for _ in range(config.layers):
@@ -82,7 +83,10 @@ class Cache:
     def open_step(self, positions: Tensor) -> Attend:
         """One token a row: store its key and value, then read the whole cache."""
         config, (used, rows) = self.config, self.held.shape
-        each, slots = torch.arange(rows, device=positions.device)[:, None], slot(config, positions)
+        each, slots = (
+            torch.arange(rows, device=positions.device)[:, None],
+            config.variant.slot(config, positions),
+        )
         self.held[slots, each] = positions
         bias = (
             visible(config, positions, self.held.T)
@@ -111,7 +115,7 @@ class Cache:
                 config, positions[..., None], torch.cat([self.held.T, positions], 1)[:, None]
             )
         kept = visible(config, new[-1], new).nonzero()[:, 0]
-        slots = slot(config, new[kept])
+        slots = config.variant.slot(config, new[kept])
         self.held[slots] = new[kept, None]
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -126,3 +130,16 @@ class Cache:
             return output
 
         return attend
+
+
+def read_cache(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """One new token a row, with its mask as numbers to add to the scores."""
+    rows, kv_heads, _, key_dim = keys.shape
+    # Heads that share keys go in as several queries of one head, so nothing is copied.
+    grouped = query.reshape(rows, kv_heads, -1, key_dim)
+    if query.is_cpu and torch.compiler.is_compiling():  # as sums, it fuses with its neighbours
+        scores = (grouped[:, :, :, None] * keys[:, :, None]).sum(-1) * key_dim**-0.5 + bias
+        output = (scores.softmax(-1)[..., None] * values[:, :, None]).sum(-2)
+    else:
+        output = fused(grouped, keys, values, bias)
+    return output.reshape(rows, query.size(1), 1, -1)

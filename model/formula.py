@@ -1,6 +1,6 @@
 """Attention as the textbook writes it. Inspection uses it, and every fast path is tested on it.
 
-Queries, keys and values are [..., heads, tokens, size]. A mask is True where a query may look.
+Queries, keys and values are [..., heads, tokens, size]. A mask is 1 where a query may look.
 """
 
 import math
@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from configs.settings import ModelConfig
+from model.config import ModelConfig
+from model.visibility import visible
 
 
 def attention(
@@ -19,10 +20,10 @@ def attention(
     key, value = per_query_head(key, query), per_query_head(value, query)
     scores = query @ key.mT / math.sqrt(query.size(-1))  # [..., queries, keys]
     if mask is not None:
-        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+        scores = scores.masked_fill(mask == 0, torch.finfo(scores.dtype).min)
     weights = scores.softmax(dim=-1)
     if mask is not None:
-        weights = weights * mask  # a query that may see nothing reads nothing
+        weights = weights.masked_fill(mask == 0, 0)  # a query that may see nothing reads nothing
     return weights @ value, weights
 
 
@@ -33,7 +34,7 @@ def linear_attention(
     key, value = per_query_head(key, query), per_query_head(value, query)
     scores = positive(query) @ positive(key).mT
     if mask is not None:
-        scores = scores * mask
+        scores = scores.masked_fill(mask == 0, 0)
     weights = scores / scores.sum(dim=-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).tiny)
     return weights @ value, weights
 
@@ -52,5 +53,10 @@ def per_query_head(x: Tensor, query: Tensor) -> Tensor:
 def textbook(
     config: ModelConfig, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    formula = linear_attention if config.attention == "linear" else attention
+    formula = attention if config.variant.softmax else linear_attention
     return formula(query, key, value, mask)
+
+
+def causal_mask(config: ModelConfig, length: int, device: torch.device | None = None) -> Tensor:
+    positions = torch.arange(length, device=device)
+    return visible(config, positions[:, None], positions)

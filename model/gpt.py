@@ -1,13 +1,16 @@
 """The network: an embedding, a stack of blocks, and a head that scores the next token."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from configs.settings import ModelConfig
-from model.attention import Attend, Attention
-from model.norm import RMSNorm
-from model.positions import Rotation, rotation, sinusoids
+from model.attention import Attention
+from model.config import ModelConfig
+from model.kernels import Attend
+from model.positions import Rope, rope_table, sinusoids
 
 
 class FeedForward(nn.Module):
@@ -24,14 +27,14 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.attention_norm = RMSNorm(config.width, config.norm_eps)
+        self.attention_norm = nn.RMSNorm(config.width, config.norm_eps)
         self.attention = Attention(config, layer)
-        self.feed_forward_norm = RMSNorm(config.width, config.norm_eps)
+        self.feed_forward_norm = nn.RMSNorm(config.width, config.norm_eps)
         self.feed_forward = FeedForward(config)
         self.dropout_rate = config.dropout
 
-    def forward(self, x: Tensor, turn: Rotation | None, attend: Attend | None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), turn, attend))
+    def forward(self, x: Tensor, rope: Rope | None, attend: Attend | None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), rope, attend))
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
     def dropout(self, x: Tensor) -> Tensor:
@@ -46,15 +49,12 @@ class GPT(nn.Module):
         table = torch.zeros(config.vocab, config.width)
         self.embedding = nn.Embedding(config.vocab, config.width, _weight=table)
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
-        self.norm = RMSNorm(config.width, config.norm_eps)
+        self.norm = nn.RMSNorm(config.width, config.norm_eps)
         self.head = nn.Linear(config.width, config.vocab, bias=False)
-        self.tie()
-        if not table.is_meta:
-            self.initialise()
-
-    def tie(self) -> None:
-        if self.config.tied:
+        if config.tied:
             self.head.weight = self.embedding.weight
+        if not self.embedding.weight.is_meta:  # which it is when a checkpoint is about to fill it
+            self.initialise()
 
     @torch.no_grad()
     def initialise(self) -> None:
@@ -64,8 +64,8 @@ class GPT(nn.Module):
                 weight.zero_()
             elif weight.ndim == 2:
                 weight.normal_(std=1 if name == "embedding.weight" else weight.size(1) ** -0.5)
-        if self.config.tied:  # unit-sized embeddings would give huge logits
-            self.norm.weight.fill_(1 / self.config.width**0.5)
+        if self.config.tied:  # a token's own logit is the width times this gain
+            self.norm.weight.fill_(1 / self.config.width)
 
     def forward(
         self,
@@ -76,26 +76,34 @@ class GPT(nn.Module):
     ) -> Tensor:
         """Token ids [batch, tokens] to logits [batch, tokens, vocab].
 
-        To continue a text, pass the new tokens' `positions`, and `cache.open(positions)`.
+        Training, validation, decoding and inspection all come through here. To continue a text,
+        pass the new tokens' `positions`, and `cache.open(positions)` as `attend`.
         """
-        x = self.features(ids, positions, attend)
-        return self.head(x[:, -1:] if last_only else x)
-
-    def features(
-        self, ids: Tensor, positions: Tensor | None = None, attend: Attend | None = None
-    ) -> Tensor:
-        config, turn = self.config, None
+        config, rope = self.config, None
         if positions is None:
             positions = torch.arange(ids.size(1), device=ids.device)[None]
-        x = self.embedding(ids)
+        x = self.embedding(ids)  # [batch, tokens, width]
         if config.positions == "sinusoidal":
             x = x + sinusoids(positions, config.width, config.rope_base).type_as(x)
         elif config.positions == "rope":
-            turn = rotation(positions, config.key_dim, config.rope_base)
+            rope = rope_table(positions, config.key_dim, config.rope_base)
         for block in self.blocks:
-            x = block(x, turn, attend)
-        return self.norm(x)
+            x = block(x, rope, attend)
+        return self.head(self.norm(x[:, -1:] if last_only else x))
 
     @property
     def device(self) -> torch.device:
         return self.embedding.weight.device
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients, for a while."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,89 +1,87 @@
-"""Fast causal attention for whole sequences. A long one never costs a tokens x tokens matrix."""
+"""Fast attention for whole sequences. A long one never costs a tokens x tokens matrix.
 
+These compute what formula.py does, and can be skipped on a first reading.
+"""
+
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from configs.settings import ModelConfig
-from model.formula import per_query_head, positive
-from model.visibility import causal_mask, shared, visible
+from model.config import ModelConfig
+from model.formula import causal_mask, per_query_head, positive
+from model.visibility import Variant, visible
 
 BLOCK = 64  # queries handled together: enough to keep a matrix product busy
-SHORT = 512  # keys; up to here, a CPU's flash kernel is several times slower in bf16 than `plain`
+
+# (layer, query, key, value) -> output. The cache and the inspector step in through this.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 def causal_attention(config: ModelConfig, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if config.attention == "linear":
-        return chunked_linear(query, key, value)[0]
-    key, value = per_query_head(key, query), per_query_head(value, query)
-    if config.attention == "full":
-        return fused(query, key, value)
-    return blocked(config, query, key, value)
+    return kernel_for(config, config.variant, query.size(2), query.device)(0, query, key, value)
+
+
+@functools.lru_cache(8)
+@torch.inference_mode(False)  # training may reuse what is made here
+def kernel_for(config: ModelConfig, variant: Variant, length: int, device: torch.device) -> Attend:
+    """The fastest attention that obeys `visible`, found by trying the rule on every position."""
+    if not variant.softmax:
+        return lambda _, query, key, value: chunked_linear(query, key, value)[0]
+    if sees_all_earlier(config, variant, 1024 * math.ceil(length / 1024), device):
+        return lambda _, query, key, value: fused(query, key, value)
+    size = max(BLOCK, min(1024, 2 ** int(math.log2(variant.reach(config))) // 2))
+    if length <= 2 * size:  # a block would read most keys anyway
+        mask = causal_mask(config, length, device)
+        return lambda _, query, key, value: fused(query, key, value, mask)
+
+    positions = torch.arange(length, device=device, dtype=torch.int32)
+    queries = torch.arange(size * math.ceil(length / size), device=device, dtype=torch.int32)
+    queries = queries.clamp(max=length - 1).view(-1, size, 1)
+    read = [positions[visible(config, rows, positions).amax(0)] for rows in queries]
+    keys = nn.utils.rnn.pad_sequence(read, batch_first=True, padding_value=-1)  # [blocks, keys]
+    mask = visible(config, queries, keys[:, None]) & (keys[:, None] >= 0)
+    keys = keys.clamp(min=0).long()
+    return lambda _, query, key, value: blocked(query, key, value, keys, mask)
+
+
+@functools.lru_cache(8)
+def sees_all_earlier(config: ModelConfig, _: Variant, length: int, device: torch.device) -> bool:
+    positions = torch.arange(length, device=device, dtype=torch.int32)
+    return all(
+        torch.equal(visible(config, rows, positions), positions <= rows)
+        for rows in positions[:, None].split(256)
+    )
 
 
 def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
     """torch's flash kernel; causal when there is no mask."""
-    if query.is_cpu and query.dtype == torch.bfloat16 and key.size(2) <= SHORT:
-        return plain(query, key, value, mask)
+    key, value = per_query_head(key, query), per_query_head(value, query)
     key_dim, value_dim = key.size(-1), value.size(-1)
-    if key_dim != value_dim:  # the kernel wants one width, and zeros change no dot product
-        width = max(key_dim, value_dim)
+    # It wants one width, of a multiple of 16 bytes. Zeros change no dot product.
+    width = max(key_dim, value_dim)
+    width += -width % (16 // value.element_size())
+    if not key_dim == value_dim == width:
         query, key, value = (F.pad(x, (0, width - x.size(-1))) for x in (query, key, value))
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=key_dim**-0.5
     )
-    return output if key_dim == value_dim else output[..., :value_dim]
+    return output if width == value_dim else output[..., :value_dim]
 
 
-def plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """The formula, in as few passes over the scores as it can take."""
-    if mask is None:
-        mask = query.new_ones(query.size(2), key.size(2), dtype=torch.bool).tril()
-    scores = (query * key.size(-1) ** -0.5) @ key.mT
-    bias = mask if mask.is_floating_point() else torch.where(mask, 0, -torch.inf)
-    return scores.add_(bias.type_as(scores)).softmax(-1) @ value
-
-
-def read_cache(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """One new token a row, with its mask as numbers to add to the scores."""
-    rows, kv_heads, _, key_dim = keys.shape
-    # Heads that share keys go in as several queries of one head, so nothing is copied.
-    grouped = query.reshape(rows, kv_heads, -1, key_dim)
-    if query.is_cpu and torch.compiler.is_compiling():  # as sums, it fuses with its neighbours
-        scores = (grouped[:, :, :, None] * keys[:, :, None]).sum(-1) * key_dim**-0.5 + bias
-        output = (scores.softmax(-1)[..., None] * values[:, :, None]).sum(-2)
-    else:
-        output = fused(grouped, keys, values, bias)
-    return output.reshape(rows, query.size(1), 1, -1)
-
-
-def blocked(config: ModelConfig, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Window and sparse attention: a block of queries reads its local keys and the shared ones."""
+def blocked(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    """Each block of queries gathers only the `keys` that one of them sees."""
     batch, heads, length, _ = query.shape
-    if config.attention == "window":
-        size, behind = max(BLOCK, config.window * 3 // 4), config.window
-        shared_keys = torch.arange(min(config.global_tokens, length), device=query.device)
-    else:
-        size, behind = config.stride * math.ceil(BLOCK / config.stride), 0
-        shared_keys = torch.arange(length // config.stride, device=query.device)
-        shared_keys = (shared_keys + 1) * config.stride - 1
-    if length <= behind + size + len(shared_keys):  # one block would read every key anyway
-        return fused(query, key, value, causal_mask(config, length, query.device))
-
-    starts = torch.arange(0, length, size, device=query.device)[:, None]
-    local = starts + torch.arange(-behind, size, device=query.device)  # [blocks, local keys]
-    keys = torch.cat([shared_keys.expand(len(starts), -1), local], dim=1)
-    # A shared key inside the local run would otherwise be read twice.
-    once = F.pad((local >= 0) & ~shared(config, local), (len(shared_keys), 0), value=True)
-    mask = visible(config, local[:, behind:, None], keys[:, None]) & once[:, None]
 
     def gather(x: Tensor) -> Tensor:  # to [batch * heads, blocks, keys, size]
-        rows = x.flatten(0, 1).index_select(1, keys.clamp(0, length - 1).flatten())
+        rows = per_query_head(x, query).flatten(0, 1).index_select(1, keys.flatten())
         return rows.unflatten(1, keys.shape)
 
-    output = fused(in_blocks(query, size).flatten(0, 1), gather(key), gather(value), mask[None])
+    blocks = in_blocks(query, mask.size(1)).flatten(0, 1)
+    output = fused(blocks, gather(key), gather(value), mask[None])
     return output.reshape(batch, heads, -1, value.size(-1))[:, :, :length]
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-Rotation = tuple[Tensor, Tensor]
+Rope = tuple[Tensor, Tensor]  # cosines and signed sines, each [batch, tokens, 1, size]
 
 
 def angles(positions: Tensor, size: int, base: float) -> Tensor:
@@ -12,17 +12,16 @@ def angles(positions: Tensor, size: int, base: float) -> Tensor:
     return positions[..., None] * (1 / base**exponents)
 
 
-def rotation(positions: Tensor, size: int, base: float) -> Rotation:
-    """RoPE's cosines and signed sines, [batch, tokens, 1, size], for `rotate`."""
+def rope_table(positions: Tensor, size: int, base: float) -> Rope:
     angle = angles(positions, size, base)[:, :, None]
     cos, sin = angle.cos(), angle.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
-def rotate(x: Tensor, turn: Rotation) -> Tensor:
-    """Turn each pair (x[i], x[i + size / 2]) by its angle."""
-    cos, sin = turn if x.dtype == torch.float32 else (part.type_as(x) for part in turn)
-    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin)
+def rotate(x: Tensor, rope: Rope) -> Tensor:
+    """Rotate each pair (x[i], x[i + size / 2]) by its angle."""
+    cos, sin = rope
+    return torch.addcmul(x * cos.type_as(x), x.roll(x.size(-1) // 2, -1), sin.type_as(x))
 
 
 def sinusoids(positions: Tensor, size: int, base: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Who sees whom. Training masks, the cache and the inspection maps all follow from `visible`.
+"""Who sees whom. Training, the cache and the inspector's maps all follow from `visible`.
 
 full          window 3, 1 global    sparse, stride 2
 x . . . . .   x . . . . .           x . . . . .
@@ -7,46 +7,84 @@ x x x . . .   x x x . . .           . x x . . .
 x x x x . .   x x x x . .           . x x x . .
 x x x x x .   x . x x x .           . x . x x .
 x x x x x x   x . . x x x           . x . x x x
+
+A new variant is a class here and a name in VARIANTS. It needs only `sees`.
 """
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-from configs.settings import ModelConfig
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # --help and the plan read this file, and must not wait for torch
+    from torch import Tensor
+
+    from model.config import ModelConfig
 
 
 def visible(config: ModelConfig, query: Tensor, key: Tensor) -> Tensor:
     """May the query at one position see the key at another? The two broadcast."""
-    if config.attention in ("full", "linear"):
-        return key <= query
-    return (key <= query) & ((key >= first_local(config, query)) | shared(config, key))
+    return (key <= query) & config.variant.sees(config, query, key)
 
 
-def first_local(config: ModelConfig, query: Tensor) -> Tensor:
-    """Where the unbroken run of keys that ends at the query begins."""
-    if config.attention == "window":
-        return (query - config.window + 1).clamp(min=0)
-    return query - query % config.stride
+class Variant:
+    """Full attention, and what the other variants start from."""
+
+    softmax = True
+
+    def settings(self, context: int) -> dict[str, int]:
+        """The --model.* settings that this variant reads, with their defaults."""
+        return {}
+
+    def sees(self, config: ModelConfig, query: Tensor, key: Tensor) -> Tensor | bool:
+        """Which of the keys up to the query are in view."""
+        return True
+
+    def slot(self, config: ModelConfig, key: Tensor) -> Tensor:
+        """Where the cache keeps a key. It may replace one that is out of view for good."""
+        return key
+
+    def reach(self, config: ModelConfig) -> int:
+        """About how many keys a query reads, to plan time and memory by."""
+        return config.context
 
 
-def shared(config: ModelConfig, key: Tensor) -> Tensor:
-    """Does this key stay in view of every later query?"""
-    if config.attention == "sparse":
-        return key % config.stride == config.stride - 1
-    return key < config.global_tokens
+class Window(Variant):
+    def settings(self, context: int) -> dict[str, int]:
+        return {"window": max(1, min(256, context // 4)), "global_tokens": 0}
 
+    def sees(self, config: ModelConfig, query: Tensor, key: Tensor) -> Tensor:
+        return (key > query - config.window) | (key < config.global_tokens)
 
-def causal_mask(config: ModelConfig, length: int, device: torch.device | None = None) -> Tensor:
-    positions = torch.arange(length, device=device)
-    return visible(config, positions[:, None], positions)
-
-
-def slot(config: ModelConfig, key: Tensor) -> Tensor:
-    """Where the cache keeps a key. It takes the place only of one that has gone out of view."""
-    if config.attention == "window":
+    def slot(self, config: ModelConfig, key: Tensor) -> Tensor:
         ring = config.global_tokens + (key - config.global_tokens) % config.window
-        return torch.where(shared(config, key), key, ring)
-    if config.attention == "sparse":
+        return key.where(key < config.global_tokens, ring)
+
+    def reach(self, config: ModelConfig) -> int:
+        return config.window + config.global_tokens
+
+
+class Sparse(Variant):
+    def settings(self, context: int) -> dict[str, int]:
+        return {"stride": round(context**0.5)}
+
+    def sees(self, config: ModelConfig, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= query - query % config.stride) | ((key + 1) % config.stride == 0)
+
+    def slot(self, config: ModelConfig, key: Tensor) -> Tensor:
         summary = config.stride - 1 + key // config.stride
-        return torch.where(shared(config, key), summary, key % config.stride)
-    return key
+        return summary.where((key + 1) % config.stride == 0, key % config.stride)
+
+    def reach(self, config: ModelConfig) -> int:
+        return config.stride + config.context // config.stride
+
+
+class Linear(Variant):
+    """Sees every earlier key, but without a softmax their sums can be carried along."""
+
+    softmax = False
+
+    def reach(self, config: ModelConfig) -> int:
+        return 64 + config.key_dim
+
+
+VARIANTS = {"full": Variant(), "window": Window(), "sparse": Sparse(), "linear": Linear()}

@@ -26,6 +26,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    """A GPU where there is one, and always the CPU on the plain path, which is the GPU's."""
+    if request.param == "cpu":
+        monkeypatch.setenv("HEED_TUNING", "0")
+    return request.param
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

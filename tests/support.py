@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
-from configs.options import flag
+from checkpoints.load import Checkpoint
+from checkpoints.run import Run, read_tensors
+from common.options import flag
 from configs.settings import Loading, ModelConfig
 from data.tokenizer import BytePairs
+from inspect_attention import LanguageModel
 from model.gpt import GPT
-from model.loaded import LanguageModel
-from model.run import Run, read_tensors
-from model.sampling.verify import randomise
+from sampling.verify import randomise
 
 ROOT = Path(__file__).parent.parent
 ARABIC = "لم يعبر الحيوان الشارع لأنه كان متعبًا جدًا"
@@ -65,9 +66,8 @@ def random_config(seed, **fixed):
 def random_lm(loading=None, **shape):
     """Random weights over byte tokens."""
     model = randomise(GPT(ModelConfig(**{"vocab": 257, "context": 32} | shape)))
-    return LanguageModel(
-        model, BytePairs.named("bytes"), Loading(**{"device": "cpu"} | (loading or {}))
-    )
+    checkpoint = Checkpoint(model, BytePairs.named("bytes"))
+    return LanguageModel(checkpoint, Loading(**{"device": "cpu"} | (loading or {})))
 
 
 def same_weights(one, other):
@@ -83,13 +83,13 @@ def stop_at(monkeypatch, step, number):
     """Send this process a real signal during the given optimizer step."""
     import signal
 
-    from model.training.module import Learner
+    from train import TrainingModule
 
-    original = Learner.on_before_optimizer_step
+    original = TrainingModule.on_before_optimizer_step
 
     def hook(self, optimizer):
         original(self, optimizer)
         if self.schedule.step + 1 == step:
             signal.raise_signal(number)
 
-    monkeypatch.setattr(Learner, "on_before_optimizer_step", hook)
+    monkeypatch.setattr(TrainingModule, "on_before_optimizer_step", hook)

@@ -9,7 +9,7 @@ import pytest
 
 from heed import HeedError
 from model.cache import Cache
-from model.sampling.continuation import Continuation
+from sampling.continuation import Continuation
 from tests.support import ARABIC, ROOT, TINY, finish, flags, start
 
 

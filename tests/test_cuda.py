@@ -7,9 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import heed
-from model.formula import textbook
+from model.formula import causal_mask, textbook
 from model.kernels import causal_attention
-from model.visibility import causal_mask
 from tests.support import TINY, VARIANTS, logged, random_config, random_lm, stop_at
 
 pytestmark = pytest.mark.cuda

@@ -2,10 +2,10 @@ import pytest
 
 import heed
 from configs.plan import LARGE_GPU, Hardware, parameters, plan, vocabulary
+from configs.resolve import read_request
 from configs.settings import ModelConfig
 from configs.stored import PRESETS, read_config
 from heed import HeedError
-from model.training.request import read_request
 from tests.support import random_config
 
 

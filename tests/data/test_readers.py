@@ -6,9 +6,10 @@ import pyarrow.parquet
 import pytest
 
 import data.readers
+from common.files import absolute
 from configs.settings import Reading
 from data.readers import check_encoding, documents
-from data.sources import absolute, find
+from data.sources import find
 from heed import HeedError
 from tests.support import ARABIC
 

@@ -3,15 +3,14 @@ import random
 
 import pytest
 import torch
+from model.norm import RMSNorm
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from heed import Attention, ModelConfig, attention
-from model.formula import linear_attention, textbook
+from model.formula import causal_mask, linear_attention, textbook
 from model.kernels import causal_attention, read_cache
-from model.norm import RMSNorm
 from model.positions import rotate, rotation
-from model.visibility import causal_mask
 from tests.support import VARIANTS, random_config
 
 

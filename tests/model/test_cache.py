@@ -8,7 +8,7 @@ import heed
 import model.kernels
 from heed import GPT, HeedError, ModelConfig
 from model.cache import Cache
-from model.sampling.verify import randomise
+from sampling.verify import randomise
 from tests.support import VARIANTS, random_config, random_lm
 
 

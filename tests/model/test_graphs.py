@@ -4,15 +4,15 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from model.training.module import next_token_loss
 from torch._dynamo.testing import CompileCounter
 from torch._subclasses import FakeTensorMode
 
+from common.devices import peak_flops
 from heed import GPT, ModelConfig
 from model.cache import Cache
-from model.hardware import peak_flops
-from model.sampling.compiled import step
-from model.training.module import next_token_loss
 from tests.support import VARIANTS
+from tuning.decoding import step
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -1,0 +1,1 @@
+"""Models on disk: the run folder, Hugging Face and GGUF."""

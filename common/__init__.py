@@ -1,0 +1,1 @@
+"""What every command shares: flags, messages, atomic files and devices."""

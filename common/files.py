@@ -1,0 +1,62 @@
+"""Where files are, and writing them so that a crash or a full disk never leaves half of one."""
+
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from common.messages import HeedError, first_line
+
+PARTIAL = ".heed-partial"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "heed"
+
+
+def is_hub(name: str) -> bool:
+    return name.startswith("hf:") and not os.path.exists(name)
+
+
+def absolute(name: str) -> str:
+    """The same source, as seen from any working directory."""
+    if is_hub(name):
+        return "hf:" + os.path.abspath(name[3:]) if os.path.isdir(name[3:]) else name
+    name = os.path.expanduser(name)
+    if os.path.exists(name) or glob.escape(name) == name:
+        return os.path.abspath(name)
+    return os.path.join(glob.escape(os.getcwd()), name)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside `path`, and take its place only once all of it is on the disk."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")  # ranks may write at once
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise HeedError(f"cannot write {path}: {error.strerror}; earlier files are whole") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def damage_named(path: Path, *symptoms: type[Exception]) -> Iterator[None]:
+    """Around the one call that parses a file. Any other error is a bug, and is left to show."""
+    try:
+        yield
+    except (OSError, *symptoms) as error:
+        reason = first_line(error)[:80]
+        raise HeedError(f"{path} is damaged ({reason}); restore it from a copy") from None

@@ -1,1 +1,0 @@
-"""Training on Lightning. No other package imports lightning."""

@@ -1,0 +1,117 @@
+import json
+import math
+import os
+import shutil
+
+import pytest
+import torch
+
+import heed
+from checkpoints.run import Run
+from heed import HeedError
+from model.gpt import FeedForward
+from tests.support import ROOT, TINY, logged
+
+
+@pytest.fixture
+def copy(run, tmp_path):
+    return shutil.copytree(run, tmp_path / "copy")
+
+
+def test_the_run_folder_is_as_documented(run, lm):
+    summary = json.loads((run / "summary.json").read_bytes())
+    assert summary["parameters"] == sum(weight.numel() for weight in lm.model.parameters())
+    assert summary["tokens"] == 120 * 8 * 64 and summary["devices"] == 1
+    assert summary["bits_per_byte"] == min(logged(run, "bits_per_byte").values())
+    manual = (ROOT / "docs" / "runs.md").read_text("utf-8")
+    assert all(path.name in manual for path in run.iterdir())
+
+
+def test_any_checkpoint_opens_by_its_step(run, book):
+    scores = [heed.load(run, step=step).evaluate(book).loss for step in (0, 14, "last")]
+    assert scores[0] == pytest.approx(math.log(400)) and scores[0] > scores[1] > scores[2]
+    with pytest.raises(HeedError, match="best, last, 0, 1, 2, 5, 14, 40, 120"):
+        heed.load(run, step=77)
+
+
+def test_bits_per_byte_scores_every_token_once(lm, book, tmp_path):
+    text = book.read_text("utf-8")[:700] + "مرحبا"
+    (tmp_path / "part.txt").write_bytes(text.encode())
+    ids, nats = [lm.tokenizer.end, *lm.encode(text)], 0.0
+    for at in range(0, len(ids) - 1, lm.context):
+        window = ids[at : at + lm.context + 1]
+        nats -= (
+            lm.logits(window[:-1]).log_softmax(-1)[range(len(window) - 1), window[1:]].sum().item()
+        )
+    score = lm.evaluate(tmp_path / "part.txt")
+    assert (score.tokens, score.bytes) == (len(ids) - 1, len(text.encode()))
+    assert score.bits_per_byte == pytest.approx(nats / score.bytes / math.log(2))
+
+
+def test_a_moved_run_samples_without_its_corpus(book, tmp_path):
+    text = shutil.copy(book, tmp_path / "gone.txt")
+    before = heed.train(text, out=tmp_path / "a", data_dir=tmp_path / "data", **TINY).generate(
+        "A", seed=0
+    )
+    os.remove(text)
+    shutil.rmtree(tmp_path / "data")
+    assert (
+        heed.load((tmp_path / "a").rename(tmp_path / "b"), device="cpu").generate("A", seed=0)
+        == before
+    )
+
+
+@pytest.mark.parametrize("name", ["weights/best.safetensors", "vocabulary.json", "config.yaml"])
+def test_a_truncated_file_is_named(copy, name):
+    (copy / name).write_bytes((copy / name).read_bytes()[:-150])
+    with pytest.raises(HeedError, match=name.split("/")[-1]):
+        heed.load(copy)
+
+
+def test_a_newer_format_is_refused(copy):
+    config = copy / "config.yaml"
+    config.write_bytes(config.read_bytes().replace(b"heed_format: 1", b"heed_format: 2"))
+    with pytest.raises(HeedError, match="format 2 .* upgrade"):
+        heed.load(copy)
+
+
+def test_opening_a_run_executes_none_of_its_code(copy, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"step": Payload()}, copy / "state.pt")
+    with pytest.raises(HeedError, match="state.pt"):
+        heed.train(out=copy, resume=True)
+    with (copy / "config.yaml").open("a", encoding="utf-8") as file:
+        file.write(f"more: !!python/object/apply:os.mkdir [{json.dumps(str(tmp_path / 'ran'))}]\n")
+    with pytest.raises(HeedError, match="config.yaml"):
+        heed.load(copy)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_edited_code_is_noticed(run, monkeypatch, capsys):
+    heed.load(run)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(FeedForward, "forward", lambda m, x: m.down(m.gate(x).relu() * m.up(x)))
+    heed.load(run)
+    assert "code has changed" in capsys.readouterr().err
+
+
+def test_a_format_1_run_opens_whole(tmp_path, cli):
+    """tests/format-1 was written by the first release. Never regenerate it."""
+    old = shutil.copytree(ROOT / "tests" / "format-1", tmp_path / "old")
+    expected = json.loads((old / "expected.json").read_bytes())
+    lm = heed.load(old / "run", device="cpu")
+    assert lm.encode(expected["prompt"]) == expected["ids"]
+    assert lm.logits(expected["ids"])[-1, :8].tolist() == pytest.approx(
+        expected["logits"], abs=1e-4
+    )
+    for name in Run(old / "run").checkpoints().values():
+        assert not cli("eval", old / "run", old / "text.txt", "--step", name["step"]).err
+    assert "bits per byte" in cli("inspect", old / "run", "--history").out
+    assert "change in loss" in cli("inspect", old / "run", "--ablate").out
+    assert (
+        "resuming at step 2,"
+        in cli("train", old / "text.txt", "--resume", "--out", old / "run", "--steps", 4).err
+    )

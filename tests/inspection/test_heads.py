@@ -1,0 +1,78 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from heed import GPT, ModelConfig
+from inspection.heads import ablations, head_scores, role, uniform_scores
+from inspection.history import History
+from sampling.verify import randomise
+
+VOCAB, PAIRS = 24, 16  # pairs of each head's dimensions that carry position
+
+
+@torch.no_grad()
+def induction_circuit():
+    """Head 0.0 reads the previous token, 0.1 duplicates, 1.0 inducts, and 1.1 writes nothing.
+
+    The stream holds a constant, the token, and the previous token, each one-hot.
+    """
+    config = ModelConfig(
+        2, 64, 2, key_dim=128, context=48, vocab=VOCAB, qk_norm=False, rope_base=1e12
+    )
+    gpt, eye = GPT(config), torch.eye(VOCAB)
+    for block in gpt.blocks:
+        block.attention.query_key_value.weight.zero_()
+    token, previous, still = slice(1, 1 + VOCAB), slice(32, 32 + VOCAB), slice(40, 40 + VOCAB)
+    gpt.embedding.weight.zero_()
+    gpt.embedding.weight[:, 0], gpt.embedding.weight[:, token] = 1, eye
+    first, second = (block.attention for block in gpt.blocks)
+
+    query, key, value = first.query_key_value.weight.view(3, 2, 128, 64)
+    speeds = 1e12 ** (-torch.arange(PAIRS) / 64)
+    query[0, :PAIRS, 0] = 3  # keys one step ahead line up with the next query
+    key[0, :PAIRS, 0], key[0, 64 : 64 + PAIRS, 0] = 3 * speeds.cos(), 3 * speeds.sin()
+    query[1, still, token] = key[1, still, token] = 3 * eye  # these pairs barely turn
+    value[:, :VOCAB, token] = eye / math.sqrt(32)
+    first.output.weight[previous, :VOCAB] = eye
+    first.output.weight[63, 128 : 128 + VOCAB] = 0.1
+
+    query, key, value = second.query_key_value.weight.view(3, 2, 128, 64)
+    query[0, still, token] = key[0, still, previous] = 4 * eye
+    value[:, :VOCAB, token] = eye
+    second.output.weight[token, :VOCAB] = eye
+    gpt.head.weight[:, token] = eye
+    return gpt
+
+
+def test_the_detectors_find_a_planted_circuit():
+    scores = head_scores(induction_circuit(), torch.ones(VOCAB), torch.randint(VOCAB, (48,)))
+    roles = [role(scores, layer, head) for layer in range(2) for head in range(2)]
+    assert roles == ["previous-token", "duplicate", "induction", "dead"]
+    assert scores["induction"][1, 0] > 0.9
+
+
+def test_ablation_finds_the_heads_that_the_circuit_needs():
+    _, changes = ablations(
+        induction_circuit(), np.tile(np.random.default_rng(0).permutation(VOCAB), 2)
+    )
+    assert changes[0, 0] > 1 and changes[1, 0] > 1
+    assert abs(changes[0, 1]) < 0.1 and changes[1, 1] == 0
+
+
+@torch.no_grad()
+def test_a_head_that_weighs_keys_alike_scores_the_printed_baseline():
+    config = ModelConfig(attention="window", window=20)
+    gpt, counts, text = randomise(GPT(config)), torch.ones(256), torch.arange(99)
+    gpt.blocks[1].attention.query_key_value.weight[:16] = 0
+    scores = head_scores(gpt, counts, text)
+    for name, expected in uniform_scores(config, counts, text).items():
+        assert scores[name][1, 0].item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_head_has_formed_once_it_stays_above_the_cut_off():
+    scores = torch.tensor([[0.0, 0.5], [0.5, 0.5], [0.1, 0.5], [0.6, 0.5], [0.7, 0.1]])[:, None]
+    assert History([0, 10, 20, 30, 40], {"induction": scores}, []).formed("induction") == [
+        (30, "0.0")
+    ]

@@ -1,0 +1,273 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import time
+
+import model.training.module
+import pytest
+import torch
+
+import heed
+from checkpoints.run import Run
+from configs.stored import PRESETS, read_config, read_record
+from heed import HeedError
+from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
+from training.claim import claim
+from training.optimizer import orthogonalise
+
+
+def test_training_learns(run):
+    scores = logged(run, "bits_per_byte")
+    assert scores[120] < scores[80] < scores[40] < 4
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_goes_through_every_command(variant, book, tmp_path, cli):
+    shape = VARIANTS[variant] | {"kv_heads": 2, "value_dim": 6, "context": 96}
+    cli(
+        "train", book, "--out", tmp_path, *flags(TINY | {f"model.{k}": v for k, v in shape.items()})
+    )
+    assert "cache verified" in cli("sample", tmp_path, "The", "--verify", "--tokens", 110).err
+    assert json.loads(cli("eval", tmp_path, book, "--json").out)["loss"] < 5.7
+    assert "induction" in cli("inspect", tmp_path).out
+
+
+def test_the_seed_fixes_the_weights_and_evaluation_does_not_touch_them(book, tmp_path):
+    changes = {"a": {}, "b": {"eval_every": 1, "save_every": 5}, "c": {"seed": 1}}
+    for name, change in changes.items():
+        heed.train(book, out=tmp_path / name, **TINY | {"model.dropout": 0.1} | change)
+    assert same_weights(tmp_path / "a", tmp_path / "b")
+    assert not same_weights(tmp_path / "a", tmp_path / "c")
+
+
+def test_accumulation_changes_neither_the_losses_nor_the_steps(book, tmp_path):
+    for micro in (8, 2):
+        heed.train(
+            book,
+            out=tmp_path / str(micro),
+            **TINY | {"steps": 30},
+            micro_batch=micro,
+            eval_every=10,
+        )
+    assert list(logged(tmp_path / "2", "val_loss")) == [10, 20, 30]
+    assert logged(tmp_path / "2", "loss") == pytest.approx(logged(tmp_path / "8", "loss"), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_stopped_run_resumes_to_the_same_bits(number, raised, book, tmp_path, monkeypatch, cli):
+    settings = TINY | {"steps": 40, "micro_batch": 4, "model.dropout": 0.1}
+    heed.train(book, out=tmp_path / "whole", **settings)
+    before = signal.getsignal(number)
+    with monkeypatch.context() as patch, pytest.raises(raised):
+        stop_at(patch, 17, number)
+        heed.train(book, out=tmp_path / "parts", **settings)
+    assert signal.getsignal(number) == before
+    assert "resuming at step 17" in cli("train", "--resume", "--out", tmp_path / "parts").err
+    assert same_weights(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_job_script_can_always_pass_resume(book, tmp_path, cli):
+    command = ["train", book, "--out", tmp_path, "--resume", *flags(TINY)]
+    assert "resuming at step 0" in cli(*command).err
+    assert "resuming at step 12, the end" in cli(*command).err
+    assert max(logged(tmp_path, "loss")) == 12
+    assert "learning rate 0.024" in cli(*command, "--steps", 24).err
+    assert list(logged(tmp_path, "val_loss"))[-1] == 24
+
+
+def test_resuming_finds_the_run_its_tokens_and_its_device(book, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_at(patch, 5, signal.SIGINT)
+        heed.train(book, out="~/run", **TINY)
+    before = read_record(tmp_path / "run")
+    monkeypatch.setattr("data.corpus.fill", None)
+    heed.train(book, out="~/run", resume=True, steps=5)  # ends it where it stands
+    before["settings"]["steps"] = 5
+    assert read_record(tmp_path / "run") == before
+    assert list(logged(tmp_path / "run", "val_loss")) == [5]
+
+
+def test_a_timed_run_goes_on_with_the_time_it_has_left(book, tmp_path, monkeypatch):
+    """On a clock that moves one second for each batch."""
+    clock, loss = [0], model.training.module.next_token_loss
+
+    def slow(*arguments):
+        clock[0] += 1
+        return loss(*arguments)
+
+    monkeypatch.setattr(model.training.module, "next_token_loss", slow)
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_at(patch, 20, signal.SIGINT)
+        heed.train(book, out=tmp_path, **TINY | {"steps": None, "minutes": 1})
+    clock[0] += 1000
+    for _ in range(2):
+        heed.train(out=tmp_path, resume=True)
+        assert 55 <= clock[0] - 1000 <= 60
+    assert min(logged(tmp_path, "lr").values()) < 0.002
+
+
+def test_a_slow_first_step_does_not_end_a_timed_run(book, tmp_path, monkeypatch):
+    clock, loss = [0], model.training.module.next_token_loss
+
+    def warming_up(*arguments):
+        clock[0] += 1 if clock[0] else 25
+        return loss(*arguments)
+
+    monkeypatch.setattr(model.training.module, "next_token_loss", warming_up)
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    heed.train(book, out=tmp_path, **TINY | {"steps": None, "minutes": 1})
+    assert 55 <= clock[0] <= 60
+
+
+def test_a_slow_run_saves_within_five_minutes(book, tmp_path, monkeypatch):
+    saves, save = [], Run.save_state
+    monkeypatch.setattr(
+        Run, "save_state", lambda run, state: saves.append(state["step"]) or save(run, state)
+    )
+    monkeypatch.setattr("training.schedule.Schedule.now", lambda schedule: 30.0 * schedule.step)
+    heed.train(book, out=tmp_path, **TINY | {"steps": 50, "eval_every": 50})
+    assert (
+        max(later - earlier for earlier, later in zip(saves, saves[1:], strict=False)) * 30 <= 300
+    )
+
+
+def test_a_validation_may_score_a_part_of_the_held_out_text(book, tmp_path):
+    (val := tmp_path / "val.txt").write_bytes(b"first part. " * 10 + b"second part" * 10)
+    lm = heed.train(
+        book,
+        val=val,
+        out=tmp_path / "run",
+        **TINY | {"vocab": None},
+        tokenizer="bytes",
+        val_tokens=120,
+    )
+    assert logged(tmp_path / "run", "bits_per_byte")[12] == pytest.approx(
+        lm.evaluate(val, max_bytes=120).bits_per_byte
+    )
+
+
+def test_a_budget_that_the_text_cannot_use_ends_early(book, tmp_path, cli):
+    said = cli("train", book, "--out", tmp_path, "--minutes", 60, "--max-bytes", 3000).err
+    assert "ended early" in said
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"model.width": 64}, "--model.width"), ({"tokenizer": "bytes"}, "--tokenizer"),
+     ({"max_bytes": 9000}, "corpus"), ({"steps": 5}, "already at step 120")],
+)  # fmt: skip
+def test_a_resume_that_would_change_the_run_is_refused(change, named, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    with pytest.raises(HeedError, match=named):
+        heed.train(out=copy, resume=True, **change)
+    assert (copy / "config.yaml").read_bytes() == (run / "config.yaml").read_bytes()
+
+
+def test_nothing_is_overwritten(run, book, tmp_path):
+    (tmp_path / "config.yaml").write_bytes(b"mine: 1")
+    before = {path: path.read_bytes() for path in run.rglob("*.*")}
+    for settings in ({"out": run}, {"out": run, "init": run}, {"out": tmp_path}, {"out": book}):
+        with pytest.raises(HeedError, match="another --out"):
+            heed.train(book, **settings)
+    with pytest.raises(HeedError, match="no run to resume"):
+        heed.train(out=tmp_path / "typo", resume=True)
+    assert before == {path: path.read_bytes() for path in run.rglob("*.*")}
+    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+
+
+def test_two_commands_cannot_write_one_run(book, tmp_path):
+    with claim(tmp_path, False, False), pytest.raises(HeedError, match="another command"):
+        heed.train(book, out=tmp_path, **TINY)
+
+
+@pytest.mark.parametrize("size", [0, 40])
+def test_too_little_text_gets_one_line_and_leaves_nothing(size, book, tmp_path):
+    (tmp_path / "short.txt").write_bytes(book.read_bytes()[:size])
+    with pytest.raises(HeedError, match=r"found \d+ tokens .* 129 "):
+        heed.train(tmp_path / "short.txt", out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_divergence_stops_and_keeps_finite_weights(book, tmp_path):
+    with pytest.raises(HeedError, match=r"diverged at step \d+"):
+        heed.train(book, out=tmp_path, **TINY, lr=1e4)
+    assert heed.load(tmp_path).logits([1, 2, 3]).isfinite().all()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(book, tmp_path, monkeypatch):
+    def fsync(_):
+        if (tmp_path / "state.pt").exists() and Run(tmp_path).load_state()["step"] == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(HeedError, match="No space left"):
+        patch.setattr(os, "fsync", fsync)
+        heed.train(book, out=tmp_path, **TINY, save_every=4)
+    assert Run(tmp_path).load_state()["step"] == 4 and not list(tmp_path.rglob("*partial"))
+    heed.train(out=tmp_path, resume=True)
+    assert list(logged(tmp_path, "loss")) == [1, 2, 4, 8, 10, 12]
+
+
+def test_running_out_of_memory_names_the_setting(book, tmp_path, monkeypatch):
+    monkeypatch.setattr(model.training.module, "next_token_loss", lambda *_: torch.empty(2**58))
+    with pytest.raises(HeedError, match="out of memory.*--micro-batch"):
+        heed.train(book, out=tmp_path, **TINY)
+
+
+def test_config_run_is_a_controlled_experiment(run, tmp_path):
+    heed.train(config=run, out=tmp_path, steps=2, model={"heads": 2}, device="cpu")
+    first, second = (read_record(folder) for folder in (run, tmp_path))
+    assert first["corpus"] == second["corpus"]
+    assert (run / "vocabulary.json").read_bytes() == (tmp_path / "vocabulary.json").read_bytes()
+    for name in ("batch", "lr", "weight_decay"):
+        assert first["settings"][name] == second["settings"][name]
+    changed = dict(second["settings"]["model"].items() - first["settings"]["model"].items())
+    assert changed == {"heads": 2, "kv_heads": 2, "key_dim": 16, "value_dim": 16}
+
+
+@pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
+def test_every_preset_takes_a_step(preset, book, tmp_path):
+    smaller = {"layers": 1, "context": min(512, read_config(preset).get("model.context", 64))}
+    lm = heed.train(
+        book, config=preset, out=tmp_path, steps=1, batch=1, tokenizer="bytes", model=smaller
+    )
+    assert lm.model.config.heads == read_config(preset)["model.heads"]
+    assert list(logged(tmp_path, "loss")) == [1]
+
+
+def test_a_cpu_without_bf16_is_given_no_bf16_product(book, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.devices.native_bf16", lambda device: False)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        heed.train(book, out=tmp_path, **TINY | {"steps": 1, "precision": "bf16"})
+    types = {
+        kind
+        for event in profile.events()
+        if event.name.endswith("mm")
+        for kind in event.input_dtypes
+    }
+    assert "float" in types and not any("BFloat16" in kind for kind in types)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_bf16_training_follows_fp32(variant, book, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.devices.native_bf16", lambda device: True)
+    for precision in ("fp32", "bf16"):
+        settings = TINY | {"precision": precision, "steps": 4, "model.qk_norm": True}
+        heed.train(book, out=tmp_path / precision, **settings, model=VARIANTS[variant])
+    low, full = logged(tmp_path / "bf16", "val_loss"), logged(tmp_path / "fp32", "val_loss")
+    assert low == pytest.approx(full, abs=0.05) and low != full
+
+
+@pytest.mark.parametrize("shape", [(32, 96), (96, 32)])
+def test_muon_points_where_the_exact_orthogonalisation_does(shape):
+    matrices = torch.randn(3, *shape) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    result = orthogonalise(matrices)
+    assert torch.cosine_similarity(result.flatten(1), (left @ right).flatten(1)).min() > 0.95
+    assert torch.linalg.svdvals(result).min() > 0.5 and torch.linalg.svdvals(result).max() < 1.5

@@ -1,0 +1,1 @@
+"""What train.py plugs in: the optimizer, the schedule, callbacks and the Trainer."""
