@@ -10,17 +10,21 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import rustbpe
 import tiktoken
+import tokenizers
 
 from common.messages import HeedError, first_line
 
 END = "<|endoftext|>"
 DOWNLOAD_SECONDS = 30
 # Marks (\p{M}) count as letters, so that merges span Arabic vowels and Indic signs.
+# llama.cpp splits by a fixed set of patterns, and knows this one as qwen35.
 PATTERN = (
-    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{M}\p{N}]?[\p{L}\p{M}]+|\p{N}{1,3}"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 # Hugging Face spells each byte as one printable character; the unprintable ones move past 255.
@@ -36,10 +40,14 @@ class Tokenizer(ABC):
 
     size: int
     end: int  # the end-of-text token
+    ends: tuple[int, ...]  # every token that ends generation
+    specials: frozenset[int]  # the control tokens, which stand for no text
     prefix: tuple[int, ...] = ()  # a start token, for imported models that expect one
+    separator: tuple[int, ...]  # between two documents: end of text, then any start token
 
     @abstractmethod
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """With `special`, the names of special tokens are those tokens."""
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes: ...
@@ -50,14 +58,22 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self.token_bytes(int(token)) for token in ids).decode(errors="replace")
 
-    def encode_prompt(self, text: str) -> list[int]:
+    @property
+    def opening(self) -> int:
+        """The token before a document's text, and so the first of a token file."""
+        return self.separator[-1]
+
+    def encode_prompt(self, text: str, special: bool = False) -> list[int]:
         """What the model is given: with no text at all, the start of a document."""
-        return [*self.prefix, *self.encode(text)] or [self.end]
+        ids = self.encode(text, special)
+        if tuple(ids[: len(self.prefix)]) != self.prefix:  # a chat prompt may spell it out
+            ids = [*self.prefix, *ids]
+        return ids or [self.opening]
 
     def encode_documents(self, texts: list[str]) -> np.ndarray:
-        """The tokens of all the texts, with end of text between them."""
-        ids = [token for text in texts for token in (self.end, *self.encode(text))]
-        return np.array(ids[1:], dtype=np.uint32)
+        """The tokens of all the texts, with the separator between them."""
+        ids = [token for text in texts for token in (*self.separator, *self.encode(text))]
+        return np.array(ids[len(self.separator) :], dtype=np.uint32)
 
     @cached_property
     def digest(self) -> str:
@@ -75,11 +91,11 @@ class BytePairs(Tokenizer):
             "heed", pat_str=pattern, mergeable_ranks=ranks, special_tokens={END: self.end}
         )
         self.size = self.encoding.n_vocab
+        self.ends = self.separator = (self.end,)
+        self.specials = frozenset(self.ends)
 
     @classmethod
     def trained(cls, texts: Iterable[str], size: int) -> "BytePairs":
-        import rustbpe
-
         trainer = rustbpe.Tokenizer()
         trainer.train_from_iterator(iter(texts), size - 1, pattern=PATTERN)
         return cls({bytes(token): rank for token, rank in trainer.get_mergeable_ranks()})
@@ -98,9 +114,10 @@ class BytePairs(Tokenizer):
             ) from None
         return cls(known._mergeable_ranks, known._pat_str, known.eot_token)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        allowed = {END} if special else set()
         try:
-            return self.encoding.encode(text, disallowed_special=())
+            return self.encoding.encode(text, allowed_special=allowed, disallowed_special=())
         except ValueError:  # the split pattern's stack is finite
             raise HeedError("the text has a run of over 500,000 blanks; shorten it") from None
 
@@ -121,26 +138,40 @@ class BytePairs(Tokenizer):
 
 
 class Imported(Tokenizer):
-    """A Hugging Face tokenizer.json."""
+    """A Hugging Face tokenizer.json, with its model's `tokenizer` and `generation` configs.
 
-    def __init__(self, definition: str, end: int) -> None:
-        import tokenizers
+    Format 1 stored no configs, and its runs trained with no start token in their documents.
+    """
 
-        self.definition, self.end = definition, end
-        self.inner = tokenizers.Tokenizer.from_str(definition)
-        self.inner.no_padding()
-        self.inner.no_truncation()
-        self.inner.encode_special_tokens = True
+    def __init__(self, definition: str, end: int, configs: dict[str, Any] | None = None) -> None:
+        self.definition, self.end, self.configs = definition, end, configs or {}
+        self.inner = self.build(special=False)
         self.size = max(self.inner.get_vocab().values()) + 1
         self.added = self.inner.get_added_tokens_decoder()
         self.byte_level = "ByteLevel" in str(self.inner.decoder)
         framed = self.inner.encode("a")
         self.prefix = tuple(framed.ids[: framed.special_tokens_mask.index(0)])
+        self.ends = tuple(configs["generation"]["eos_token_id"]) if configs else (end,)
+        self.separator = (end, *self.prefix) if configs and self.prefix != (end,) else (end,)
+        self.specials = frozenset(token for token, added in self.added.items() if added.special)
 
-    def encode(self, text: str) -> list[int]:
+    def build(self, special: bool) -> tokenizers.Tokenizer:
+        inner = tokenizers.Tokenizer.from_str(self.definition)
+        inner.no_padding()
+        inner.no_truncation()
+        inner.encode_special_tokens = not special  # their name for reading them as plain text
+        return inner
+
+    @cached_property
+    def with_specials(self) -> tokenizers.Tokenizer:
+        """A second copy, because the switch would reach other threads in mid-call."""
+        return self.build(special=True)
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()  # Rust refuses lone surrogates
+        inner = self.with_specials if special else self.inner
         # The batch call is the one that lets other threads run.
-        return self.inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode([int(token) for token in ids], skip_special_tokens=False)
@@ -156,7 +187,8 @@ class Imported(Tokenizer):
         return name.replace("\u2581", " ").encode()
 
     def serialise(self) -> bytes:
-        return json.dumps({"end": self.end, "tokenizers": self.definition}).encode()
+        configs = {"configs": self.configs} if self.configs else {}
+        return json.dumps({"end": self.end, "tokenizers": self.definition} | configs).encode()
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -164,7 +196,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     try:
         stored = json.loads(content)
         if "tokenizers" in stored:
-            return Imported(stored["tokenizers"], stored["end"])
+            return Imported(stored["tokenizers"], stored["end"], stored.get("configs"))
         ranks = {base64.b64decode(token): rank for token, rank in stored["ranks"].items()}
         return BytePairs(ranks, stored["pattern"], stored["end"])
     except Exception as error:  # `tokenizers` raises bare Exceptions

@@ -1,0 +1,69 @@
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from data.tokenizer import END, BytePairs, Imported, read_tokenizer
+from tests.support import ROOT
+
+START, STOP, A = 0, 1, 4
+CONFIGS = {"tokenizer": {}, "generation": {"eos_token_id": [STOP, 3]}}
+
+
+def sentencepiece():
+    names = ["<s>", "</s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab = {name: token for token, name in enumerate(names)}
+    inner = Tokenizer(models.BPE(vocab, [("▁", "a")], byte_fallback=True))
+    inner.add_special_tokens(names[:2])
+    inner.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    inner.decoder = decoders.Sequence(steps)
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
+    return inner.to_str()
+
+
+def test_a_start_token_opens_every_prompt_and_document_once():
+    tokenizer = Imported(sentencepiece(), STOP, CONFIGS)
+    assert tokenizer.encode("a") == [A] and tokenizer.encode_prompt("a") == [START, A]
+    assert tokenizer.encode_prompt("<s>a", special=True) == [START, A]
+    assert tokenizer.encode_prompt("") == [tokenizer.opening] == [START]
+    assert tokenizer.encode_documents(["a", "a"]).tolist() == [A, STOP, START, A]
+
+
+def test_a_token_that_both_ends_and_starts_stands_once_between_documents():
+    tokenizer = Imported(sentencepiece(), START, CONFIGS)
+    assert tokenizer.encode_documents(["a", "a"]).tolist() == [A, START, A]
+
+
+def test_sentencepiece_tokens_give_back_their_bytes():
+    tokenizer = Imported(sentencepiece(), STOP, CONFIGS)
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode("a ب</s>"))).decode() == " a ب</s>"
+
+
+def test_a_special_name_is_text_unless_asked_for():
+    pairs = [(Imported(sentencepiece(), STOP, CONFIGS), "</s>"), (BytePairs.named("bytes"), END)]
+    for tokenizer, name in pairs:
+        assert tokenizer.encode(name, special=True) == [tokenizer.end]
+        assert not tokenizer.specials & set(tokenizer.encode(name))
+
+
+def test_an_imported_vocabulary_is_stored_whole(tmp_path):
+    (path := tmp_path / "vocabulary.json").write_bytes(
+        Imported(sentencepiece(), STOP, CONFIGS).serialise()
+    )
+    tokenizer = read_tokenizer(path)
+    assert tokenizer.ends == (STOP, 3) and tokenizer.opening == START
+
+
+def test_vocabularies_of_format_1_keep_their_bytes_and_their_tokens(tmp_path):
+    ours, imported = ROOT / "tests/format-1/run/vocabulary.json", tmp_path / "vocabulary.json"
+    imported.write_bytes(json.dumps({"end": STOP, "tokenizers": sentencepiece()}).encode())
+    for path in (ours, imported):
+        assert read_tokenizer(path).serialise() == path.read_bytes()
+    tokenizer = read_tokenizer(imported)
+    assert tokenizer.opening == STOP and tokenizer.encode_prompt("a") == [START, A]
+    assert tokenizer.encode_documents(["a", "a"]).tolist() == [A, STOP, A]
+
+
+def test_new_vocabularies_take_digits_one_at_a_time_and_marks_with_their_letters():
+    tokenizer = BytePairs.trained(["123 كَتَبَ " * 50], 300)
+    assert len(tokenizer.encode("123")) == 3 and len(tokenizer.encode(" كَتَبَ")) == 1
