@@ -2,82 +2,107 @@
 
 import functools
 import os
-import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from checkpoints.load import open_model
+from checkpoints.load import Checkpoint, open_model
+from common.files import is_hub
 from common.flags import run_command
 from common.messages import HeedError, notice
-from common.options import Choices, checked
+from common.options import checked
 from configs.commands import inspect_flags
 from configs.settings import Inspecting, Loading, Reading
 from data.corpus import read_tokens
 from data.demo import demo_text
-from inspection.heads import Scores, ablations, head_scores
-from inspection.history import History
+from data.readers import read_utf8
+from inspection import tables
+from inspection.heads import (
+    TEXT,
+    History,
+    Scores,
+    ablations,
+    find_head,
+    head_scores,
+    uniform_scores,
+)
+from inspection.report import FIGURES, NUMBERS, Report, checked_path, is_model_file, save_numbers
 from inspection.scoring import Score, score
-from sample import Sampler, sampling
+from sample import Sampler
 
-if TYPE_CHECKING:
-    from inspection.report import Report
+Pathlike = str | os.PathLike[str]
 
 
 class LanguageModel(Sampler):
-    def evaluate(self, *sources: str | os.PathLike[str], **reading: Any) -> Score:
-        how = Reading(**checked(Reading, reading))
-        return score(
-            self.model, *read_tokens([os.fspath(source) for source in sources], how, self.tokenizer)
-        )
+    """What `heed.load` returns: a sampler that can also be scored and inspected."""
 
-    def attention(self, text: str, generate: int = 0, layer: int | None = None) -> "Report":
+    def __init__(self, checkpoint: Checkpoint, loading: Loading) -> None:
+        super().__init__(checkpoint, loading)
+        self.loading, self.step, name = loading, checkpoint.step, checkpoint.name
+        # Pages and figures get shared, so they name the folder and not the path to it.
+        self.name = name if is_hub(name) or not name else Path(name).expanduser().resolve().name
+
+    def evaluate(self, *sources: Pathlike | Sequence[Pathlike], **reading: Any) -> Score:
+        groups = ([each] if isinstance(each, str | os.PathLike) else each for each in sources)
+        names = [os.fspath(name) for group in groups for name in group]
+        options = Reading(**checked(Reading, reading))
+        return score(self.model, *read_tokens(names, options, self.tokenizer))
+
+    def attention(self, text: str, generate: int = 0, layer: int | None = None) -> Report:
         """The maps of all layers or of one, over the text and `generate` greedy tokens more."""
-        from inspection.labels import Pieces
-        from inspection.maps import record
-        from inspection.report import Report
-
-        layers = list(range(self.model.config.layers))
+        layers = range(self.model.config.layers)
         if layer is not None and layer not in layers:
             raise HeedError(f"there is no layer {layer}; this model has 0 to {layers[-1]}")
-        ids, layers = self.inspected_ids(text, generate), layers if layer is None else [layer]
-        tensors = record(self.model, ids, layers)
-        pieces = Pieces([self.tokenizer.token_bytes(token) for token in ids])
-        return Report(
-            pieces, layers, *tensors, scores=functools.cache(self.heads), history=self.history
-        )
+        return self.report(self.inspected_ids(text, generate), layers if layer is None else [layer])
 
     def heads(self) -> Scores:
-        """Each head's scores, by name, as [layer, head]."""
-        return head_scores(self.model, *self.known_text)
+        """Each head's scores, by name, as [layer, head]; `given` marks those that were pinned."""
+        scores = head_scores(self.model, self.counts, self.reference[0])
+        scores["given"] = torch.zeros_like(scores["share"], dtype=torch.bool)
+        for head in self.run.pinned_heads() if self.run else ():
+            scores["given"][head] = True
+        return scores
 
     def ablate(self, text: str | None = None, generate: int = 0) -> tuple[float, Tensor]:
         """The loss, and its change [layer, head] when a head is replaced by its mean."""
-        ids = self.known_text[1].tolist() if text is None else self.inspected_ids(text, generate)
+        ids = self.reference[0].tolist() if text is None else self.inspected_ids(text, generate)
         if len(ids) < 2:
             raise HeedError("ablation needs a text of at least two tokens")
         return ablations(self.model, np.array(ids))
 
     def history(self) -> History | None:
-        return History.of(self.run.metrics()) if self.run else None
+        return History.of(self.run.metrics(), self.run.pinned_heads()) if self.run else None
 
     @functools.cached_property
-    def known_text(self) -> tuple[Tensor, Tensor]:
-        """Token counts and a held-out sample; for an imported model, those of the demo text."""
+    def counts(self) -> Tensor:
+        """How often training saw each token; for an imported model, the demo text stands in."""
         if self.run:
-            corpus = self.run.corpus()
-            sample = (
-                corpus.val[:513].tolist()
-                if corpus
-                else self.encode(self.generate(seed=0, ignore_end=True))
-            )
-            return self.run.counts(), torch.tensor(sample)
-        ids = torch.tensor(self.tokenizer.encode_prompt(demo_text()[:100_000]))
-        return ids.bincount(minlength=self.tokenizer.size), ids[:129]
+            return self.run.counts()
+        return torch.tensor(self.encode(demo_text()[:100_000])).bincount()
+
+    @functools.cached_property
+    def reference(self) -> tuple[Tensor, str]:
+        """The tokens that heads are measured on when the user gives none, and what they are."""
+        if not self.run:
+            ids = self.tokenizer.encode_prompt(demo_text()[:10_000])
+            return torch.tensor(ids[: TEXT + 1]), "the demo text"
+        if corpus := self.run.corpus():
+            return torch.tensor(corpus.val[: 4 * TEXT + 1].tolist()), "the held-out text"
+        ids = self.tokenizer.encode_prompt("")
+        ids += self.extend(ids, tokens=2 * TEXT, temperature=1, seed=0, ignore_end=True)
+        return torch.tensor(ids), "the model's own sample, since its corpus is not at hand"
+
+    def extend(self, ids: list[int], tokens: int, temperature: float, **_: Any) -> list[int]:
+        generator, start, ids = torch.Generator().manual_seed(0), len(ids), list(ids)
+        for _step in range(tokens):
+            logits = self.logits(ids[-self.context :])[-1] / max(temperature, 1e-6)
+            ids.append(int(logits.softmax(-1).multinomial(1, generator=generator)))
+        return ids[start:]
 
     def inspected_ids(self, text: str, generate: int) -> list[int]:
         if not text and not generate:
@@ -88,81 +113,105 @@ class LanguageModel(Sampler):
                 f"that makes {len(ids) + generate:,} tokens, and the model's context is "
                 f"{self.context:,}; shorten the text"
             )
-        if text and self.run and (self.known_text[0][ids] == 0).float().mean() > 0.5:
-            notice(
-                "most of these tokens never occurred in training, so their attention means little"
-            )
-        *_, more = self.continuations([text], sampling({"tokens": generate, "temperature": 0}))
-        return ids + more.ids
+        if text and self.run and (self.counts[ids] == 0).float().mean() > 0.5:
+            notice("most of these tokens never occurred in training, so their maps mean little")
+        return ids + self.extend(ids, tokens=generate, temperature=0) if generate else ids
+
+    def report(self, ids: list[int], layers: Sequence[int]) -> Report:
+        def steps() -> list[int]:
+            saved = self.run.checkpoints().values() if self.run else ()
+            return sorted({metadata["step"] for metadata in saved})
+
+        def at_step(step: int) -> Report:
+            assert self.run
+            checkpoint = open_model(str(self.run.folder), str(step), self.run.network)
+            other = LanguageModel(checkpoint, self.loading)
+            other.reference = self.reference  # one text for all, so that their scores compare
+            return other.report(ids, layers)
+
+        return Report.record(
+            self.model,
+            self.tokenizer,
+            ids,
+            layers,
+            name=self.name,
+            step=self.step,
+            scores=functools.cache(self.heads),
+            reference=lambda: self.reference[1],
+            history=self.history,
+            steps=steps,
+            at_step=at_step,
+        )
 
 
-def inspect_text(lm: "LanguageModel", text: str, given: Choices, out: Path | None) -> None:
-    from inspection.tables import show_links, show_reading
-
-    head, config = given.get("head"), lm.model.config
-    if head and (head[0] >= config.layers or head[1] >= config.heads):
-        last = f"{config.layers - 1}.{config.heads - 1}"
-        raise HeedError(f"there is no head {head[0]}.{head[1]}; this model has 0.0 to {last}")
+def inspect_text(lm: LanguageModel, text: str, options: Inspecting, out: Path | None) -> None:
+    head = None if options.head is None else find_head(options.head, lm.model.config, lm.heads)
     one_layer = head and not (out and out.suffix.lower() == ".html")
-    maps = lm.attention(text, given.get("generate", 0), head[0] if head and one_layer else None)
-    if "link" in given:
-        show_links([link for link in maps.link(*given["link"]) if head in (None, link[:2])])
-    if "words" in given:
+    maps = lm.attention(text, options.generate or 0, head[0] if head and one_layer else None)
+    if options.link:
+        tables.show_links([link for link in maps.link(*options.link) if head in (None, link[:2])])
+    if options.words:
         maps = maps.words()
     if out:
-        maps.save(out, head)
-    elif "link" not in given:
-        show_reading(maps, head)
+        maps.save(out, head, options.link)
+    elif not options.link:
+        tables.show_reading(maps, head)
 
 
-def inspect_model(lm: "LanguageModel", text: str | None, given: Choices, out: Path | None) -> None:
-    """The results that are about heads rather than about one text's maps."""
-    from inspection import tables
-    from inspection.heads import uniform_scores
-    from inspection.report import NUMBERS, save_numbers
-
-    if "history" in given:
-        if not (history := lm.history()):
-            raise HeedError("--history needs a run: only training records it")
-        if out and out.suffix.lower() not in NUMBERS:
-            from inspection.figures import history_plot, save_figure
-
-            return save_figure(history_plot(history), out)
-        return save_numbers(history.numbers(), out) if out else tables.show_history(history)
-    if "ablate" in given:
-        loss, changes = lm.ablate(text, given.get("generate", 0))
-        numbers = {"loss": loss, "changes": changes}
-        return save_numbers(numbers, out) if out else tables.show_ablations(loss, changes)
+def inspect_heads(lm: LanguageModel, out: Path | None) -> None:
+    notice(f"sink and entropy are measured on {lm.reference[1]}")
     if out:
-        return save_numbers(lm.heads(), out)
-    tables.show_heads(lm.heads(), uniform_scores(lm.model.config, *lm.known_text))
+        return save_numbers(lm.heads(), out, lm.name, lm.step)
+    tables.show_heads(lm.heads(), uniform_scores(lm.model.config, lm.counts, lm.reference[0]))
+
+
+def inspect_ablation(lm: LanguageModel, text: str | None, generate: int, out: Path | None) -> None:
+    if text is None:
+        notice(f"no TEXT given: ablating on {lm.reference[1]}")
+    loss, changes = lm.ablate(text, generate)
+    if out:
+        return save_numbers({"loss": loss, "changes": changes}, out, lm.name, lm.step)
+    tables.show_ablations(loss, changes)
+
+
+def inspect_history(lm: LanguageModel, out: Path | None) -> None:
+    if not (history := lm.history()):
+        raise HeedError("--history needs a run that has been validated: only training records it")
+    if not out:
+        return tables.show_history(history)
+    if out.suffix.lower() in NUMBERS:
+        return save_numbers(history.numbers(), out, lm.name, None)
+    from inspection.figures import history_plot, save_figure  # matplotlib is slow to import
+
+    save_figure(history_plot(history), out, lm.name, None)
 
 
 def main(run: str, options: Inspecting, loading: Loading) -> None:
-    given = {k: v for k, v in vars(options).items() if v is not None and v is not False}
-    if "head" in given:
-        if not re.fullmatch(r"[0-9]+\.[0-9]+", given["head"]):
-            raise HeedError(f"--head takes layer.head, such as 0.1, not {given['head']!r}")
-        given["head"] = tuple(map(int, given["head"].split(".")))
-    from data.readers import read_utf8
-    from inspection.report import NUMBERS, checked_path
-
-    out = checked_path(given["out"]) if "out" in given else None
-    text = read_utf8(Path(given["file"])) if "file" in given else given.get("text")
-    if text is None and "generate" in given:
-        text = ""
-    if "ablate" in given and out and out.suffix.lower() not in NUMBERS:
+    file = None if options.file is None else Path(options.file).expanduser()
+    inputs = filter(is_model_file, Path(run).expanduser().glob("*"))
+    out = (
+        None if options.out is None else checked_path(options.out, [*inputs, *filter(None, [file])])
+    )
+    suffix = out.suffix.lower() if out else None
+    if options.ablate and out and suffix not in NUMBERS:
         raise HeedError("--ablate saves only as .json or .npz")
-    page = out and out.suffix.lower() == ".html"
-    picture = out and out.suffix.lower() not in NUMBERS and ("history" not in given or page)
+    text = read_utf8(file) if file else options.text
+    if text is None and options.generate is not None:
+        text = ""
     lm = LanguageModel(open_model(run, loading.step), loading)
-    if text is None and (picture or given.keys() & {"head", "words", "link"}):
-        notice("no TEXT given: showing the start of the held-out sample")
-        text = lm.decode(lm.known_text[1][1 : 1 + min(24, lm.context // 2)].tolist())
-    if text is None or "ablate" in given:
-        inspect_model(lm, text, given, out)
+
+    if options.ablate:
+        inspect_ablation(lm, text, options.generate or 0, out)
+    elif options.history and suffix != ".html":  # the page has the history in it
+        inspect_history(lm, out)
+    elif text is not None:
+        inspect_text(lm, text, options, out)
+    elif options.head or options.words or options.link or suffix in (".html", *FIGURES):
+        ids, source = lm.reference
+        notice(f"no TEXT given: showing the start of {source}")
+        inspect_text(lm, lm.decode(ids[1 : 1 + min(24, lm.context // 2)].tolist()), options, out)
     else:
-        inspect_text(lm, text, given, out)
+        inspect_heads(lm, out)
     if out:
         notice(f"wrote {out}")
 

@@ -9,8 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model.cache import Cache
 from model.gpt import GPT, evaluating
 from model.kernels import Attend
+
+AT_ONCE = {"cpu": 2**11}  # tokens in a batch
+MOST_LOGITS = 2**26  # from one pass: 256 MB
 
 
 @dataclass(frozen=True)
@@ -23,20 +27,47 @@ class Score:
 
 def score(model: GPT, tokens: np.ndarray, size: int) -> Score:
     """Score each token after the first, in consecutive windows. They stand for `size` bytes."""
-    nats = total_loss(model, tokens)
-    return Score(nats / size / math.log(2), nats / (len(tokens) - 1), len(tokens) - 1, size)
+    total, count = total_nats(model, tokens), len(tokens) - 1
+    return Score(total / size / math.log(2), total / count, count, size)
 
 
-def total_loss(model: GPT, tokens: np.ndarray, attend: Attend | None = None) -> float:
-    at_once = 2**11 if model.device.type == "cpu" else 2**15
+def total_nats(model: GPT, tokens: np.ndarray, attend: Attend | None = None) -> float:
     with evaluating(model):
-        batches = windows(tokens, model.config.context, at_once)
+        batches = windows(tokens, model.config.context, AT_ONCE.get(model.device.type, 2**15))
         return sum(nats(model, *batch, attend).item() for batch in batches)
 
 
 def nats(model: GPT, inputs: Tensor, targets: Tensor, attend: Attend | None = None) -> Tensor:
-    logits = model(inputs.to(model.device), attend=attend).flatten(0, 1).float()
-    return F.cross_entropy(logits, targets.to(model.device).flatten(), reduction="sum")
+    """The summed loss on a batch of windows, whose logits need not fit in memory at once."""
+    inputs, targets = inputs.to(model.device), targets.to(model.device).flatten()
+    total, done = torch.zeros((), device=model.device), 0
+    for logits in logits_in_parts(model, inputs, attend):
+        for part in logits.flatten(0, 1).split(max(1, MOST_LOGITS // 8 // logits.size(-1))):
+            total += F.cross_entropy(
+                part.float(), targets[done : done + len(part)], reduction="sum"
+            )
+            done += len(part)
+    return total
+
+
+def logits_in_parts(model: GPT, inputs: Tensor, attend: Attend | None) -> Iterator[Tensor]:
+    """Several windows at a time; or where one is too long for that, through the cache."""
+    length, most = inputs.size(1), max(2, MOST_LOGITS // model.config.vocab)
+    if length <= most or attend:
+        for rows in inputs.split(max(1, most // length)):
+            yield model(rows, attend=attend)
+        return
+    device, like = model.device.type, next(model.parameters()).data
+    if torch.is_autocast_enabled(device):
+        like = like.new_empty(0, dtype=torch.get_autocast_dtype(device))
+    cache, positions = (
+        Cache(model.config, 1, length, like),
+        torch.arange(length, device=like.device),
+    )
+    for row in inputs:
+        for start in range(0, length, most):
+            chunk = positions[None, start : start + most]
+            yield model(row[chunk], chunk, cache.open(chunk, restart=start == 0))
 
 
 def windows(tokens: np.ndarray, context: int, at_once: int) -> Iterator[tuple[Tensor, Tensor]]:

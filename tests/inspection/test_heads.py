@@ -1,12 +1,15 @@
+import json
 import math
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from heed import GPT, ModelConfig
-from inspection.heads import ablations, head_scores, role, uniform_scores
-from inspection.history import History
+from checkpoints.run import Run
+from heed import GPT, HeedError, ModelConfig
+from inspection.figures import heatmap, history_plot
+from inspection.heads import History, ablations, find_head, head_scores, role, uniform_scores
 from sampling.verify import randomise
 
 VOCAB, PAIRS = 24, 16  # pairs of each head's dimensions that carry position
@@ -73,6 +76,78 @@ def test_a_head_that_weighs_keys_alike_scores_the_printed_baseline():
 
 def test_a_head_has_formed_once_it_stays_above_the_cut_off():
     scores = torch.tensor([[0.0, 0.5], [0.5, 0.5], [0.1, 0.5], [0.6, 0.5], [0.7, 0.1]])[:, None]
-    assert History([0, 10, 20, 30, 40], {"induction": scores}, []).formed("induction") == [
+    assert History([0, 10, 20, 30, 40], {"induction": scores}, [], []).formed("induction") == [
         (30, "0.0")
     ]
+
+
+def test_a_role_names_its_best_head(capsys):
+    gpt = induction_circuit()
+    scores = head_scores(gpt, torch.ones(VOCAB), torch.arange(VOCAB))
+    names = ("previous-token", "induction", "1.1")
+    assert [find_head(name, gpt.config, lambda: scores) for name in names] == [
+        (0, 0),
+        (1, 0),
+        (1, 1),
+    ]
+    assert "no head" not in capsys.readouterr().err
+    find_head("sink", gpt.config, lambda: scores | {"sink": scores["sink"] / 10})
+    assert "no head reaches 0.4" in capsys.readouterr().err
+    with pytest.raises(HeedError, match="or one of previous-token"):
+        find_head("clever", gpt.config, lambda: scores)
+
+
+def test_a_network_with_other_layers_can_be_scored():
+    class Skip(nn.Module):
+        def forward(self, x, rope, attend):
+            return x
+
+    class Wrapped(nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.inner = block
+
+        def forward(self, x, rope, attend):
+            return self.inner(x, rope, attend)
+
+    gpt, probes = induction_circuit(), (torch.ones(VOCAB), torch.arange(VOCAB))
+    whole = head_scores(gpt, *probes)
+    gpt.blocks[0], gpt.blocks[1] = Wrapped(gpt.blocks[0]), Skip()
+    scores = head_scores(gpt, *probes)
+    assert all(torch.equal(scores[name][0], whole[name][0]) for name in whole)
+    assert role(scores, 1, 0) == "dead"
+
+
+def test_a_pinned_head_is_called_given_wherever_its_role_is_shown(
+    run, lm, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Run, "pinned_heads", lambda self: [(1, 2)])
+    rows = [line for line in cli("inspect", run).out.splitlines() if "given, not learned" in line]
+    assert rows and all("1.2" in row for row in rows)
+    cli("inspect", run, "--out", tmp_path / "heads.json")
+    assert np.argwhere(json.loads((tmp_path / "heads.json").read_bytes())["given"]).tolist() == [
+        [1, 2]
+    ]
+    maps, history = lm.attention("The class"), lm.history()
+    assert "given" in heatmap(maps, lm.heads(), (1, 2)).axes[0].get_title()
+    assert "given" not in heatmap(maps, lm.heads(), (1, 1)).axes[0].get_title()
+    assert maps.html().count('(given, not learned)"') == len(maps.steps())
+    history.scores["previous"][:, 1, 2] = 2
+    assert (0, "1.2 (given, not learned)") in history.formed("previous")
+    assert "given" in history_plot(history).axes[1].get_legend().get_texts()[0].get_text()
+    assert history.numbers()["given"] == ["1.2"]
+
+
+def test_one_line_names_the_heads_nearest_to_a_role(run, cli):
+    for flags in (["--step", 0], ["--history"]):
+        out = cli("inspect", run, *flags).out
+        assert "none found" not in out and out.count("nearest to a role") == 1
+        assert "induction" in out.splitlines()[-1]
+
+
+def test_without_its_corpus_a_run_is_measured_on_its_own_sample(run, cli, monkeypatch):
+    assert "the held-out text" in cli("inspect", run).err
+    monkeypatch.setattr(Run, "corpus", lambda self: None)
+    first, second = (cli("inspect", run, "--ablate") for _ in range(2))
+    assert "own sample" in first.err and first.out == second.out
+    assert "own sample" in cli("inspect", run, "--words").err

@@ -1,14 +1,19 @@
 import json
+import math
+import os
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
+import inspection.report
 from heed import HeedError, attention
-from inspection.figures import heatmap
+from inspection.figures import grid, heatmap, link_lines
 from inspection.heads import watch
 from inspection.labels import Pieces
+from inspection.report import by_links_won, page_content
 from model.formula import causal_mask
 from tests.support import ARABIC, VARIANTS, random_lm
 
@@ -22,8 +27,8 @@ def test_maps_follow_the_mask_and_the_fast_path(variant):
     assert maps.weights.shape == (2, 4, 17, 17) and len(maps.labels) == 17
     assert torch.equal(maps.weights > 0, causal_mask(lm.model.config, 17).expand_as(maps.weights))
     assert_close(maps.weights.sum(-1), torch.ones(2, 4, 17))
-    features = watch(lm.model, torch.tensor([ids]), lambda *_: None)
-    assert_close(lm.model.head(features)[0], lm.logits(ids), atol=1e-4, rtol=0)
+    logits = watch(lm.model, torch.tensor([ids]), lambda *_: None)
+    assert_close(logits[0], lm.logits(ids), atol=1e-4, rtol=0)
     assert_close(lm.attention("The cat sat on it", layer=1).weights, maps.weights[1:])
 
 
@@ -33,10 +38,10 @@ def test_the_vectors_reproduce_the_weights(lm):
     assert_close(attention(maps.queries, maps.keys, maps.values, mask)[1], maps.weights)
 
 
-def test_words_sum_to_one_and_links_equal_their_cells(lm):
-    maps = lm.attention(SENTENCE)
+def test_words_sum_to_one_and_links_equal_their_cells():
+    maps = random_lm(context=64).attention(SENTENCE)
     words = maps.words()
-    assert [label.lstrip("␣") for label in words.labels] == SENTENCE.split()
+    assert words.labels == SENTENCE.split()
     assert_close(words.weights.sum(-1), torch.ones(2, 4, 11))
     links = maps.link("IT", "Animal")
     assert links[0].weight == pytest.approx(words.weights[:, :, 7, 1].max().item())
@@ -50,7 +55,7 @@ def test_words_sum_to_one_and_links_equal_their_cells(lm):
 
 def test_words_match_without_vowel_marks_and_without_spaces():
     pieces = Pieces([character.encode() for character in f"{ARABIC} 你好世界"])
-    assert "".join(pieces.text[n] for n in pieces.find("متعبا")[0]) == "متعبًا"
+    assert "".join(pieces.text[n] for n in pieces.find("متعبا")[0]) == " متعبًا"
     assert "".join(pieces.text[n] for n in pieces.find("世界")[0]) == "世界"
 
 
@@ -64,19 +69,98 @@ def test_labels_show_parts_blanks_and_control_codes():
     ]
 
 
+def test_a_prediction_may_complete_a_character():
+    pieces = Pieces([b"a\xe4", b"\xbd", b"\xa0"])
+    assert [pieces.label_after(n, b"\xa0") for n in (1, 2)] == ["⋯你", "\\xa0"]
+    assert pieces.label_after(2, b" b") == "␣b"
+
+
+@pytest.mark.parametrize(
+    ("text", "right_to_left"),
+    [
+        ("1. قال: the quick brown fox", True),
+        ("<|endoftext|>قال hello there", True),
+        (f"He said {ARABIC}", False),
+        ("12 + 3", False),
+    ],
+)
+def test_the_first_strong_letter_sets_the_direction(text, right_to_left):
+    assert Pieces([text.encode()]).right_to_left == right_to_left
+
+
+def test_surprise_and_predictions_are_those_of_the_logits(lm):
+    maps, ids = lm.attention(SENTENCE), lm.encode(SENTENCE)
+    chances = lm.logits(ids).softmax(-1)
+    assert maps.surprise[0].isnan()
+    assert_close(
+        maps.surprise[1:], -chances[range(len(ids) - 1), ids[1:]].log2(), atol=1e-3, rtol=0
+    )
+    assert [p for _, p in maps.likeliest[3]] == pytest.approx(
+        chances[3].topk(5)[0].tolist(), abs=1e-4
+    )
+    words, animal = maps.words(), maps.pieces.find("animal")[0]
+    assert words.surprise[1].item() == pytest.approx(maps.surprise[animal].sum().item())
+    assert words.likeliest[1] == maps.likeliest[animal[-1]]
+
+
+def test_generation_goes_on_from_the_texts_own_tokens(lm):
+    ids = lm.encode(text := "The clas")
+    for _ in range(5):
+        ids.append(int(lm.logits(ids)[-1].argmax()))
+    pieces = [lm.tokenizer.token_bytes(token) for token in ids]
+    assert lm.attention(text, generate=5).pieces.pieces == pieces
+
+
 def test_the_heatmap_is_labelled_and_mirrored_for_arabic():
     lm = random_lm()
-    axes = heatmap(lm.attention("a $x$"), 0, 1, "").axes[0]
-    assert (axes.get_xlabel(), axes.get_ylabel(), axes.images[0].cmap.name) == (
-        "Keys",
-        "Queries",
-        "Blues",
-    )
+    axes = heatmap(lm.attention("a $x$"), lm.heads(), (0, 1)).axes[0]
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("Keys", "Queries")
     assert [label.get_text() for label in axes.get_xticklabels()] == list("a␣$x$")
-    assert (
-        len(axes.texts) == 15 and axes.texts[0].get_text() == "1.00" and not axes.xaxis_inverted()
+    assert len(axes.texts) == 15 and axes.texts[0].get_text() == "1.00"
+    assert not axes.xaxis_inverted()
+    assert heatmap(lm.attention("مرحبا"), lm.heads(), (0, 1)).axes[0].xaxis_inverted()
+
+
+def test_masked_cells_look_different_from_small_weights():
+    lm = random_lm(attention="window", window=3)
+    maps = lm.attention("abcdefgh")
+    maps.weights[0, 0, 7, 6] = 0
+    for figure in (heatmap(maps, lm.heads(), (0, 0)), grid(maps, lm.heads())):
+        image = figure.axes[0].images[0]
+        colours = image.to_rgba(image.get_array())
+        assert (colours[7, 0] == colours[0, 7]).all() and colours[7, 0, 3] == 1
+        assert abs(colours[7, 0] - colours[7, 6]).max() > 0.1
+
+
+def test_a_links_figure_has_the_best_heads_and_a_line_to_each_word():
+    lm = random_lm(context=64)
+    maps = lm.attention(SENTENCE)
+    panels, links = (
+        link_lines(maps, lm.heads(), ("it", "animal"), None).axes,
+        maps.link("it", "animal"),
     )
-    assert heatmap(lm.attention("مرحبا"), 0, 1, "").axes[0].xaxis_inverted()
+    assert len(panels) == 4
+    for axes, link in zip(panels, links, strict=False):
+        assert axes.get_title().startswith(f"Head {link.layer}.{link.head}: {link.weight:.2f}")
+        widths = torch.tensor([line.get_linewidth() for line in axes.lines]).float()
+        assert_close(widths / widths.sum(), maps.words().weights[link.layer, link.head, 7, :8])
+
+
+def test_a_long_page_prefers_heads_that_link_words_to_sinks():
+    maps = random_lm().attention("abcdefgh")
+    maps.weights.zero_()[..., 0] = 1
+    maps.weights[1, 2, 7] = torch.eye(8)[3]
+    assert by_links_won(maps)[0] == (1, 2)
+
+
+def test_a_page_holds_as_many_snapshots_as_fit(lm, monkeypatch, capsys):
+    maps = lm.attention(SENTENCE)
+    cells = 8 * math.comb(len(maps.labels) + 1, 2)
+    for room in (1, 3, len(maps.steps())):
+        monkeypatch.setattr(inspection.report, "PAGE_CELLS", room * cells)
+        steps = [each["step"] for each in page_content(maps, None, None, False)["snapshots"]]
+        assert len(set(steps)) == room and lm.step in steps and steps == sorted(steps)
+        assert ("snapshots" in capsys.readouterr().err) == (room < len(maps.steps()))
 
 
 @pytest.mark.parametrize(
@@ -86,31 +170,59 @@ def test_figures_are_saved(suffix, start, run, tmp_path, cli):
     text = r"$\bad{$ مرحبا"
     choice = {
         "png": [text, "--words"],
-        "svg": [text, "--head", "1.2", "--words"],
+        "svg": [text, "--head", "1.2", "--link", "مرحبا", "bad", "--step", 0],
         "pdf": ["--history"],
     }
     cli("inspect", run, *choice[suffix], "--out", tmp_path / f"a.{suffix}")
     assert (tmp_path / f"a.{suffix}").read_bytes().startswith(start)
+    assert suffix != "svg" or "book\u2069, step 0" in (tmp_path / "a.svg").read_text("utf-8")
 
 
 def test_numbers_are_saved_exactly(run, lm, tmp_path, cli):
     cli("inspect", run, "The", "--generate", 5, "--out", tmp_path / "a.npz", "--device", "cpu")
-    cli("inspect", run, "The", "--generate", 5, "--out", tmp_path / "a.json", "--step", 0)
-    maps, arrays = (
-        lm.attention("The" + lm.generate("The", tokens=5, temperature=0)),
-        np.load(tmp_path / "a.npz"),
-    )
-    assert "".join(arrays["labels"]) == "".join(maps.labels)
-    assert np.array_equal(arrays["weights"], lm.attention("The", generate=5).weights)
-    assert not np.allclose(
-        json.loads((tmp_path / "a.json").read_bytes())["weights"], arrays["weights"]
-    )
+    cli("inspect", run, "The a", "--link", "a", "The", "--out", tmp_path / "a.json", "--step", 0)
+    maps, arrays = lm.attention("The", generate=5), np.load(tmp_path / "a.npz")
+    assert arrays["labels"].tolist() == maps.labels and arrays["step"] == lm.step
+    assert np.array_equal(arrays["weights"], maps.weights)
+    assert np.array_equal(arrays["surprise"], maps.surprise, equal_nan=True)
+    numbers = json.loads((tmp_path / "a.json").read_bytes(), parse_constant=pytest.fail)
+    assert numbers["step"] == 0 and numbers["surprise"][0] is None and numbers["surprise"][1] > 0
+    assert np.shape(numbers["link"]) == (2, 4)
+
+
+def test_out_replaces_no_input_and_no_file_of_a_run(run, lm, tmp_path, cli):
+    copy, text = shutil.copytree(run, tmp_path / "run"), tmp_path / "text.json"
+    text.write_bytes(b"The class")
+    (tmp_path / "folder").symlink_to(copy)
+    (tmp_path / "soft.json").symlink_to(copy / "vocabulary.json")
+    (tmp_path / "input.html").symlink_to(text)
+    os.link(copy / "loss.png", tmp_path / "hard.png")
+    (copy / "summary.json").unlink()  # as in a run that has yet to write it
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
+    own = ["run/loss.png", "run/weights/../summary.json", "folder/vocabulary.json", "soft.json"]
+    for name in [*own, "hard.png", "text.json", "input.html"]:
+        with pytest.raises(HeedError, match="choose another name"):
+            cli("inspect", copy, "--file", text, "--out", tmp_path / name)
+    for name in own:
+        with pytest.raises(HeedError, match="choose another name"):
+            lm.attention("a").save(tmp_path / name)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
+    for _ in range(2):
+        cli("inspect", copy, "a", "--out", copy / "attention.json")
+
+
+def test_the_tables_give_surprise_and_only_the_best_links(run, lm, cli, monkeypatch):
+    bits = f"{lm.attention(SENTENCE).surprise[1]:.2f}"
+    for flags in ([], ["--head", "0.1"]):
+        assert bits in cli("inspect", run, SENTENCE, *flags).out.splitlines()[3].split()
+    monkeypatch.setattr("inspection.tables.RANKED", 3)
+    out = cli("inspect", run, SENTENCE, "--link", "it", "animal").out
+    assert out.count("\n") == 2 + 3 + 2 and "3 of 8" in out
 
 
 def test_tables_keep_text_as_text(run, cli):
     out = cli("inspect", run, "[bold]x[/bold] \x1b[2J", "--head", "0.0", "--words").out
     assert "\x1b" not in out and "\\x1b" in out and out.count("bold") >= 2
-    assert "none found" in cli("inspect", run, "--step", 0).out
     assert cli("inspect", run, SENTENCE, "--link", "it", "animal").out.count("\n") == 2 + 8
     assert cli("inspect", run, SENTENCE, "--ablate").out.count("\n") == 4 + 8
 

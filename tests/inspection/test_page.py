@@ -1,105 +1,306 @@
-"""The page, in a real browser."""
+"""The page, in real browsers."""
 
 import os
+import re
 import shutil
 
 import pytest
-from selenium import webdriver
+import torch
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
-import inspection.page
-from benchmarks.browser import chromium
+import heed
+import inspection.report
+from benchmarks.browser import DRIVERS, drawn, launch
+from checkpoints.run import Run
 from tests.support import ARABIC, random_lm
 
 TEXT = "The class </script><img src=x onerror=alert(1)> <!-- /*DATA*/"
+SENTENCE = "The animal didn't cross the street because it was tired"
+LINK = ("it", "animal")
+# The least contrast between any text and what lies behind it.
+CONTRAST = """
+const luminance = (colour) => {
+  const [r, g, b] = colour.match(/[\\d.]+/g).map((c) => c < 11 ? c / 3295 : ((c / 255 + 0.055) / 1.055) ** 2.4);
+  return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+};
+const behind = (node) => {
+  const colour = getComputedStyle(node).backgroundColor;
+  return colour.startsWith("rgba") ? behind(node.parentElement) : colour;
+};
+const hasText = (node) => node.offsetParent && [...node.childNodes].some((child) => child.data?.trim());
+return Math.min(...[...document.body.querySelectorAll("*")].filter(hasText).map((node) => {
+  const ratio = luminance(getComputedStyle(node).color) / luminance(behind(node));
+  return Math.max(ratio, 1 / ratio);
+}));"""  # noqa: E501
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not shutil.which("chromedriver") and not os.environ.get("CI"):
-        pytest.skip("needs chromium and chromedriver")
-    with chromium() as driver:
+@pytest.fixture(scope="module", params=DRIVERS)
+def browser(request):
+    required = request.param == "chromium" and os.environ.get("CI")
+    if not shutil.which(DRIVERS[request.param]) and not required:
+        pytest.skip(f"needs {request.param} and {DRIVERS[request.param]}")
+    with launch(request.param) as driver:
         yield driver
 
 
-def ready(browser: webdriver.Chrome):
-    WebDriverWait(browser, 20, 0.05).until(
-        lambda b: b.find_elements("css selector", "body[data-ready]")
-    )
+class Page:
+    def __init__(self, browser, path):
+        self.browser, self.path, self.script = browser, path, browser.execute_script
+
+    def show(self, maps, address="", **options):
+        maps.save(self.path, **options)
+        self.open(self.path.as_uri() + address)
+
+    def open(self, url):
+        self.browser.get("about:blank")
+        self.browser.get(url)
+        drawn(self.browser)
+        self.script("window.errors = []; onerror = (message) => errors.push(message)")
+
+    def all(self, selector):
+        return self.browser.find_elements("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((n) => n.textContent)"
+        return [re.sub("[\u2068\u2069]", "", text) for text in self.script(script, selector)]
+
+    def text(self, selector):
+        return self.texts(selector)[0]
+
+    def click(self, selector, index=0):
+        self.all(selector)[index].click()
+
+    def press(self, *keys):
+        ActionChains(self.browser, 0).send_keys(*keys).perform()
+
+    def point(self, selector, index=0, x=0, y=0):
+        target = self.all(selector)[index]
+        return ActionChains(self.browser, 0).move_to_element_with_offset(target, x, y)
+
+    def cell(self):
+        """The readout's query, key and value."""
+        numbers = re.fullmatch(r".* \((\d+)\) reads .* \((\d+)\): (.*)", self.text("#readout"))
+        return int(numbers[1]), int(numbers[2]), numbers[3]
+
+    def ranking(self):
+        return list(
+            zip(self.texts("#ranks button"), self.texts("#ranks td:nth-child(2)"), strict=True)
+        )
+
+    def in_sight(self, selector, box):
+        inner, outer = self.all(selector)[0].rect, self.all(box)[0].rect
+        return outer["y"] <= inner["y"] <= outer["y"] + outer["height"] - inner["height"] + 1
+
+    def until(self, condition):
+        WebDriverWait(self.browser, 10, 0.02).until(lambda _: condition())
 
 
 @pytest.fixture
-def show(browser, tmp_path):
-    def call(maps, address=""):
-        maps.save(tmp_path / "page.html")
-        browser.get("about:blank")
-        browser.get((tmp_path / "page.html").as_uri() + address)
-        ready(browser)
-        return lambda selector: browser.find_elements("css selector", selector)
-
-    yield call
-    assert browser.get_log("browser") == []
+def page(browser, tmp_path):
+    page = Page(browser, tmp_path / "page.html")
+    page.point("body", x=0, y=0).perform()
+    browser.get("about:blank")
+    yield page
+    assert not page.script("return window.errors")
+    ActionChains(browser, 0).reset_actions()
 
 
-def test_the_page_keeps_text_as_text_and_asks_for_nothing(browser, show, lm):
-    find = show(lm.attention(TEXT))
-    assert find("#text")[0].get_attribute("textContent") == TEXT and not find("img")
-    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-    assert len(find("#heads button")) == 8 and find("#history")[0].is_displayed()
+@pytest.fixture
+def emulate(browser):
+    if browser.name != "chrome":
+        pytest.skip("only Chromium can play a phone or a dark system")
+    yield lambda what, **settings: browser.execute_cdp_cmd(f"Emulation.{what}", settings)
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": []})
 
 
-def test_pointing_tints_the_past_and_reads_values(browser, show, lm):
-    maps = lm.attention(TEXT)
-    find = show(maps, "#head=1.2")
-    ActionChains(browser, 0).move_to_element(find("#text span")[5]).perform()
-    tinted = ["background" in span.get_attribute("style") for span in find("#text span")]
+def as_printed(links):
+    return [(f"{link.layer}.{link.head}", f"{link.weight:.2f}") for link in links]
+
+
+def test_the_page_keeps_text_as_text_and_asks_for_nothing(page, lm):
+    page.show(lm.attention(TEXT))
+    assert page.text("#text") == TEXT and not page.all("img")
+    assert page.script("return performance.getEntriesByType('resource').length") == 0
+    assert len(page.all("#heads button")) == 8 and page.all("#history")[0].is_displayed()
+    assert b'<meta name="generator" content="Heed">' in page.path.read_bytes()[:256]
+
+
+@pytest.mark.parametrize(("exact_cells", "error"), [(10**9, 0.0001), (0, 0.0005)])
+def test_every_weight_on_the_page_is_within_the_documented_error(
+    page, monkeypatch, exact_cells, error
+):
+    monkeypatch.setattr(inspection.report, "EXACT_CELLS", exact_cells)
+    maps = random_lm(context=64).attention(SENTENCE)
+    page.show(maps, head=(1, 2))
+    rows = "const all = [...Array(count()).keys()]; return all.map((q) => all.map((k) => WEIGHT[level(q, k)]))"  # noqa: E501
+    assert (torch.tensor(page.script(rows)) - maps.weights[1, 2]).abs().max() < error
+    page.click("#words")
+    assert (torch.tensor(page.script(rows)) - maps.words().weights[1, 2]).abs().max() < 5 * error
+
+
+def test_pointing_gives_weights_surprise_and_predictions(page, lm):
+    maps = lm.attention(SENTENCE)
+    page.show(maps, "#head=1.2")
+    page.point("#text span", 5).perform()
+    tinted = [
+        "background" in (span.get_attribute("style") or "") for span in page.all("#text span")
+    ]
     assert any(tinted[:6]) and not any(tinted[6:])
-    ActionChains(browser, 0).move_to_element_with_offset(find("#map")[0], 0, 120).perform()
-    readout = find("#readout")[0].text
-    query, key = (int(part.split(")")[0]) for part in readout.split("\u2069 (")[1:])
-    assert float(readout.split(": ")[-1]) == pytest.approx(
-        maps.weights[1, 2, query, key].item(), abs=0.01
+    assert page.text("#reads td:last-child") == f"{maps.weights[1, 2, 5].max():.2f}"
+    assert f"cost {maps.surprise[5]:.2f} bits" in page.text("#token")
+    assert page.texts("#likeliest td:first-child") == [label for label, _ in maps.likeliest[5]]
+    page.point("#map", y=120).perform()
+    query, key, value = page.cell()
+    assert float(value) == pytest.approx(maps.weights[1, 2, query, key].item(), abs=0.0006)
+    page.click("#by-surprise")
+    blues = page.script("return [...$('text').children].map((span) => span.shade?.pixel[2])")
+    assert blues[0] is None and blues[1 + maps.surprise[1:].argmin()] == max(blues[1:]) > min(
+        blues[1:]
     )
-    find("#zoom-in")[0].click()
-    assert browser.execute_script("return view.size") == len(maps.labels) // 2
 
 
-def test_clicking_two_words_ranks_heads_as_the_command_does(browser, show, lm):
-    maps = lm.attention("The animal didn't cross the street because it was tired")
-    find = show(maps)
-    find("#words")[0].click()
-    find("#text span")[7].click()
-    find("#text span")[1].click()
-    shown = [float(cell.text) for cell in find("#ranks td:nth-child(2)")]
-    assert shown == pytest.approx([link.weight for link in maps.link("it", "animal")], abs=0.011)
-    ActionChains(browser, 0).send_keys(Keys.ARROW_DOWN).perform()
-    address, title = browser.current_url, find("#title")[0].text
-    browser.refresh()
-    ready(browser)
-    assert address.endswith("&words&picked=7,1") and title.startswith("Layer 1")
-    assert find("#title")[0].text == title and find("#ranking")[0].is_displayed()
+def test_everything_follows_the_slider_and_the_selection_stays(page, lm, run):
+    page.show(lm.attention(SENTENCE), head=(1, 2), link=LINK)
+    steps = sorted({checkpoint["step"] for checkpoint in Run(run).checkpoints().values()})
+    pictures = "return ['#map', '#heads canvas', '#history'].map((s) => document.querySelector(s).toDataURL())"  # noqa: E501
+    before = page.script(pictures)
+    assert page.text("h1") == f"book, step {lm.step}"
+    page.all("#step")[0].send_keys(Keys.HOME, Keys.ARROW_RIGHT, Keys.ARROW_RIGHT)
+    earlier = heed.load(run, steps[2], device="cpu").attention(SENTENCE)
+    assert page.text("h1") == f"book, step {steps[2]}" and "Layer 1, head 2" in page.text("#title")
+    assert dict(page.ranking()) == dict(as_printed(earlier.link(*LINK)))
+    label, chance = earlier.likeliest[earlier.pieces.link(*LINK)[0][-1]][0]
+    assert page.texts("#likeliest td")[:2] == [label, f"{chance:.1%}"]
+    assert all(now != then for now, then in zip(page.script(pictures), before, strict=True))
+    page.point("#history", x=page.all("#history")[0].rect["width"] // 2 - 4).click().perform()
+    assert page.text("h1") == f"book, step {steps[-1]}"
+    assert f"{lm.history().validations[-1][1]:.3f} bits" in page.text("#history-readout")
 
 
-def test_arabic_runs_from_the_right(show):
-    spans = show(random_lm(context=99).attention(ARABIC).words())("#text span")
-    lefts = [span.rect["x"] for span in spans]
-    assert len(lefts) == 8 and lefts == sorted(lefts, reverse=True)
+def test_a_link_ranks_as_the_command_does_and_outlives_a_switch(page, lm):
+    maps = lm.attention(SENTENCE)
+    page.show(maps.words())
+    assert page.text("nav [aria-pressed=true]") == "Words"
+    page.click("#text span", 7)
+    page.click("#text span", 1)
+    assert (
+        page.ranking() == as_printed(maps.link(*LINK)) and page.text("#link") == "it reads animal"
+    )
+    assert page.text("#ranks td:last-child").startswith(maps.link(*LINK)[0].rival)
+    page.click("#pieces")
+    assert len(page.all("#text span")) == len(maps.labels) > 10
+    assert page.ranking() == as_printed(maps.link(*LINK))
+    assert "".join(page.texts("#text .picked")) == " animal it"
 
 
-def test_a_page_that_is_too_large_says_what_it_left_out(show, lm, monkeypatch, capsys):
-    monkeypatch.setattr(inspection.page, "MAX_CELLS", 3 * len(lm.encode(TEXT)) ** 2)
-    find = show(lm.attention(TEXT))
-    assert len(find("#heads button")) == 5 and find("#left-out")[0].text.count(",") == 2
-    assert "left out" in capsys.readouterr().err
+def test_the_address_holds_the_view_and_back_walks_the_selections(page, lm):
+    page.show(lm.attention(SENTENCE), "#head=9.9&picked=999,x&zoom=1&cell=-1,2&step=7.5")
+    first = page.text("#title")
+    page.press("[", "s")
+    page.click("#heads button", 6)
+    page.click("#zoom-in")
+    page.point("#map", y=120).click().perform()
+    page.point("h1").perform()
+    shown = "return ['h1', '#title', '#readout', '#prompt'].map((s) => document.querySelector(s).textContent).concat($('map').toDataURL())"  # noqa: E501
+    view, url = page.script(shown), page.browser.current_url
+    assert re.search(r"#step=\d+&head=1\.2&surprise&token=\d+&cell=\d+,\d+&zoom=\d+,\d+,\d+$", url)
+    for _ in range(4):
+        page.browser.back()
+    page.until(lambda: page.text("#title") == first and page.text("h1") == f"book, step {lm.step}")
+    for _ in range(4):
+        page.browser.forward()
+    page.until(lambda: page.script(shown) == view)
+    page.open(url)
+    assert page.script(shown) == view
 
 
-def test_two_pages_share_a_notebook(browser, lm, tmp_path):
-    cells = "".join(lm.attention(text)._repr_html_() for text in ("one", TEXT))
-    (tmp_path / "notebook.html").write_bytes(("<meta charset=utf-8>" + cells).encode())
-    browser.get((tmp_path / "notebook.html").as_uri())
-    for frame, text in enumerate(("one", TEXT)):
-        browser.switch_to.frame(frame)
-        ready(browser)
-        assert browser.find_element("id", "text").get_attribute("textContent") == text
-        browser.switch_to.default_content()
+def test_the_keyboard_reaches_everything(page, lm):
+    maps = lm.attention(SENTENCE)
+    page.show(maps)
+    page.point("h1").perform()
+    page.click("#words")
+    page.press("..", Keys.ENTER, "......", Keys.ENTER)
+    assert page.text("#link") == "it reads animal"
+    page.script("$('zoom-in').focus()")
+    page.press(Keys.ENTER)  # presses the button, and picks nothing
+    assert "zoom=" in page.browser.current_url and page.text("#link") == "it reads animal"
+    page.press(Keys.TAB, Keys.TAB, Keys.ENTER)
+    assert page.text("#title").startswith("Layer {}, head {}".format(*maps.link(*LINK)[1]))
+    page.press("," * 7)
+    assert page.script("return view()[0]") == 0 and page.text("#text .query") == "The"
+
+
+def test_a_long_page_keeps_the_asked_heads_and_scrolls_to_them(page, monkeypatch, capsys):
+    maps = random_lm(context=999, layers=20).attention("a b " * 150 + SENTENCE)
+    monkeypatch.setattr(inspection.report, "PAGE_CELLS", 60 * 656 * 655 // 2)
+    page.show(maps, head=(19, 3), link=LINK)
+    assert len(page.all("#heads button")) == 60 and "60 of 80 heads" in capsys.readouterr().err
+    assert page.text("#link").startswith("Partial ranking")
+    shown, exact = page.ranking(), maps.link(*LINK)[:10]
+    assert shown[0] == as_printed(exact)[0] and len(shown) == 10
+    assert {f"{link.layer}.{link.head}" for link in exact} <= set(page.script("return data.heads"))
+    for _ in range(2):
+        assert page.in_sight("#heads [aria-pressed=true]", "#heads")
+        assert page.in_sight("#text .query", "#text") and page.in_sight("#text .picked", "#text")
+        page.script("$('text').scrollTop = 0; $('heads').scrollTop = 9999")
+        page.click("#ranks button", min(range(10), key=lambda n: float(shown[n][0])))
+
+
+def test_masked_cells_say_so(page):
+    page.show(random_lm(attention="window", window=3).attention("abcdefghijkl"), "#cell=9,1")
+    assert page.cell() == (9, 1, "0, masked")
+    clear = (
+        "return [1, 8].map((key) => painted.getContext('2d').getImageData(key, 9, 1, 1).data[3])"
+    )
+    assert page.script(clear) == [0, 255]
+
+
+def test_every_piece_of_arabic_and_chinese_can_be_picked(page):
+    page.show(random_lm(context=128).attention(f"{ARABIC} 你好"))
+    rooms = "return [...$('text').children].map((s) => Math.max(...[...s.getClientRects()].map((r) => r.width)))"  # noqa: E501
+    assert min(page.script(rooms)) >= 6
+    page.click("#text span", 3)
+    assert page.browser.current_url.endswith("picked=3&token=3")
+    page.click("#words")
+    lefts = [span.rect["x"] for span in page.all("#text span")[:8]]
+    assert lefts == sorted(lefts, reverse=True)
+
+
+def test_a_phone_gets_one_readable_column(page, emulate, lm):
+    emulate("setDeviceMetricsOverride", width=390, height=800, deviceScaleFactor=2, mobile=True)
+    page.show(lm.attention(SENTENCE), link=LINK)
+    assert page.script("return [document.documentElement.scrollWidth, innerWidth]") == [390, 390]
+    assert page.script("return frame().side") > 250 and page.all("#ranks tr")[3].rect["y"] < 700
+    page.script("$('map').scrollIntoView({block: 'center'})")
+    box, linked = page.script("return $('map').getBoundingClientRect()"), page.cell()
+    for kind, points in (("Start", [{"x": box["x"] + 120, "y": box["y"] + 320}]), ("End", [])):
+        touch = {"type": f"touch{kind}", "touchPoints": points}
+        page.browser.execute_cdp_cmd("Input.dispatchTouchEvent", touch)
+    page.until(lambda: "cell=" in page.browser.current_url)
+    assert page.cell() != linked
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_text_has_enough_contrast(page, emulate, lm, scheme):
+    emulate("setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
+    page.show(lm.attention(SENTENCE), link=LINK)
+    paper = page.all("section")[0].value_of_css_property("background-color")
+    assert ("255, 255, 255" in paper) == (scheme == "light")
+    for key in (Keys.ARROW_RIGHT, Keys.ARROW_DOWN, "s"):
+        assert page.script(CONTRAST) >= 4.5
+        page.press(key)
+    assert page.script(CONTRAST) >= 4.5
+
+
+def test_two_pages_share_a_notebook(page, lm):
+    cells = "".join(lm.attention(text)._repr_html_() for text in ("a", TEXT))
+    page.path.write_bytes(("<meta charset=utf-8>" + cells).encode())
+    page.browser.get(page.path.as_uri())
+    for frame, text in enumerate(("a", TEXT)):
+        page.browser.switch_to.frame(frame)
+        drawn(page.browser)
+        page.script("$('words').click()")
+        assert page.text("#text") == text and page.text("nav [aria-pressed=true]") == "Words"
+        page.browser.switch_to.default_content()

@@ -1,0 +1,159 @@
+// The chosen head's map: drawing it, and zooming, dragging and pointing in it.
+
+const LINE = 13; // pixels that a label needs, to stay clear of the next in any script
+
+// Part of a map, with masked cells left clear. A pixel shows the largest of its cells, so that
+// thin diagonals survive.
+function paint(canvas, head, [top, left, size], pixels) {
+  const levels = levelsOf(snapshot().maps[head]), seen = levelsOf(data.mask);
+  const side = Math.min(size, pixels), best = new Int32Array(side * side).fill(-1);
+  const place = Int32Array.from({ length: size }, (_, i) => Math.floor((i * side) / size));
+  const column = data.rightToLeft ? place.map((x) => side - 1 - x) : place;
+  for (let y = 0; y < size; y++) {
+    const from = cellIndex(top + y, left), to = place[y] * side, end = Math.min(size, top + y - left + 1);
+    for (let x = 0; x < end; x++) {
+      if (seen[from + x] && levels[from + x] > best[to + column[x]]) best[to + column[x]] = levels[from + x];
+    }
+  }
+  const image = new ImageData(side, side), palette = shades().weight;
+  best.forEach((value, i) => value >= 0 && image.data.set(palette[value >> 8].pixel, 4 * i));
+  canvas.width = canvas.height = side;
+  canvas.getContext("2d").putImageData(image, 0, 0);
+}
+
+// The map's square. Its labels lie above it, and on the side where reading starts.
+function frame() {
+  const width = $("map").clientWidth, c = $("map").getContext("2d");
+  c.font = font(12);
+  units().widest ??= Math.max(24, ...units().labels.map((text) => c.measureText(text).width));
+  const margin = Math.round(Math.min(units().widest + 24, 0.3 * width)), side = width - margin - 8;
+  return { x: data.rightToLeft ? 8 : margin, y: margin, side, pitch: side / view()[2] };
+}
+
+const painted = element("canvas"); // kept, so that pointing need not go through every cell again
+const paintMap = () => paint(painted, state.head, view(), Math.max(1, Math.floor(frame().side * devicePixelRatio)));
+
+function drawMap() {
+  const { x, y, side, pitch } = frame(), c = pen($("map")), [top, left, size] = view(), mirrored = data.rightToLeft;
+  const across = (key) => x + (mirrored ? side - (key - left + 0.5) * pitch : (key - left + 0.5) * pitch);
+  const down = (query) => y + (query - top + 0.5) * pitch;
+  const write = (text, atX, atY, align, upright = true) => {
+    c.save();
+    c.translate(atX, atY);
+    if (!upright) c.rotate(-Math.PI / 2);
+    c.textAlign = align;
+    c.fillText(text, 0, 0, Math.max(y - 22, 40));
+    c.restore();
+  };
+
+  c.fillStyle = c.strokeStyle = colour("masked");
+  c.fillRect(x, y, side, side);
+  c.imageSmoothingEnabled = false;
+  c.drawImage(painted, x, y, side, side);
+  c.strokeRect(x, y, side, side);
+  c.fillStyle = colour("faint");
+  write("Keys", x + side / 2, 7, "center");
+  write("Queries", mirrored ? x + side + y - 7 : 7, y + side / 2, "center", false);
+
+  // Crowded labels thin out, and in the end give way to positions.
+  const every = Math.ceil(LINE / pitch), named = every <= 4;
+  c.fillStyle = colour("ink");
+  c.font = font(every * pitch >= 17 ? 12 : 10);
+  for (let i = 0; i < size; i += named ? every : Math.ceil(size / 10)) {
+    write(named ? label(left + i) : left + i, across(left + i), y - 6, "left", false);
+    write(named ? label(top + i) : top + i, mirrored ? x + side + 6 : x - 6, down(top + i), mirrored ? "left" : "right");
+    c.fillRect(across(left + i) - 0.5, y - 3, 1, 3);
+    c.fillRect(mirrored ? x + side : x - 3, down(top + i) - 0.5, 3, 1);
+  }
+
+  c.font = font(10);
+  for (let query = top; pitch >= 26 && query < top + size; query++) {
+    for (let key = left; key < left + size; key++) {
+      const value = level(query, key);
+      c.fillStyle = shades().weight[value >> 8].ink;
+      if (WEIGHT[value] >= 0.005) write(WEIGHT[value].toFixed(2), across(key), down(query), "center");
+    }
+  }
+
+  const query = focusedUnit(), cell = shownCell(), box = Math.max(pitch, 6);
+  c.rect(x - 1, y - 1, side + 2, side + 2);
+  c.clip();
+  c.strokeStyle = colour("mark");
+  if (query !== null) c.strokeRect(x, down(query) - pitch / 2, side, pitch);
+  c.lineWidth = 2;
+  if (cell) c.strokeRect(across(cell[1]) - box / 2, down(cell[0]) - box / 2, box, box);
+  $("map").classList.toggle("zoomed", state.zoom !== null);
+}
+
+// The cell under the pointer, or else the chosen one, or else the link's.
+function shownCell() {
+  if (hover.key !== null) return [hover.query, hover.key];
+  return (state.cell ?? (state.picked.length === 2 ? link().map(([, last]) => last) : null))?.map(unitOf);
+}
+
+function describeCell() {
+  const [query, key] = shownCell() ?? [];
+  $("readout").classList.toggle("hint", query === undefined);
+  $("readout").textContent = query === undefined
+    ? "Point or tap for a value, scroll to zoom, drag to move. Shade is the weight's square root; grey is masked."
+    : `${label(query)} (${query}) reads ${label(key)} (${key}): ` +
+      (isMasked(query, key) ? "0, masked" : WEIGHT[level(query, key)].toFixed(3));
+}
+
+// The view, `factor` times closer. `down` and `across` say which point of it stays in place.
+function closer(factor, down = 0.5, across = 0.5) {
+  const [top, left, before] = view(), size = Math.max(4, (factor > 1 ? Math.floor : Math.ceil)(before / factor));
+  return zoomed(top + (before - size) * down, left + (before - size) * across, size);
+}
+
+// The view, moved as little as will show a cell.
+function showing(query, key) {
+  const [top, left, size] = view();
+  return zoomed(clamp(top, query - size + 1, query), clamp(left, key - size + 1, key), size);
+}
+
+// Buttons and keys zoom in on what is selected.
+function zoomBy(factor) {
+  state.zoom = closer(factor);
+  const [query, key] = shownCell() ?? [focusedUnit(), focusedUnit()];
+  adjust(query === null ? {} : { zoom: showing(query, key) });
+}
+
+function listenToMap() {
+  const map = $("map");
+  const locate = (event) => {
+    const { x, y, side } = frame(), [top, left, size] = view(), right = (event.offsetX - x) / side;
+    const down = (event.offsetY - y) / side, across = data.rightToLeft ? 1 - right : right;
+    const inside = Math.min(down, across) >= 0 && Math.max(down, across) < 1;
+    const cell = inside ? { query: top + Math.floor(down * size), key: left + Math.floor(across * size) } : null;
+    return { down, across, cell, top, left, size };
+  };
+  let grabbed = null, dragged = false;
+  map.onpointerdown = (event) => {
+    grabbed = locate(event);
+    dragged = false;
+  };
+  map.onpointermove = (event) => {
+    const { down, across, cell, size } = locate(event);
+    if (!event.buttons || !grabbed || !state.zoom) return point(cell);
+    const rows = grabbed.down - down, columns = grabbed.across - across;
+    dragged ||= Math.hypot(rows, columns) > 0.02;
+    if (dragged) glide({ zoom: zoomed(grabbed.top + rows * size, grabbed.left + columns * size, size) });
+  };
+  map.onpointerleave = () => {
+    grabbed = null;
+    point();
+  };
+  map.onclick = (event) => {
+    const { cell } = locate(event);
+    if (dragged || !cell) return;
+    const [query, key] = [cell.query, cell.key].map((unit) => units().spans[unit][1]);
+    select({ cell: [query, key], token: query });
+  };
+  map.onwheel = (event) => {
+    const { down, across, cell } = locate(event);
+    if (!cell || (event.deltaY >= 0 && !state.zoom)) return; // let the page scroll
+    event.preventDefault();
+    glide({ zoom: closer(event.deltaY < 0 ? 1.25 : 0.8, down, across) });
+  };
+}

@@ -1,0 +1,49 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import inspection.scoring
+from checkpoints.load import Checkpoint
+from configs.settings import Loading
+from data.tokenizer import BytePairs
+from heed import GPT, LanguageModel, ModelConfig
+from inspection.scoring import nats, score
+from sampling.verify import randomise
+from tests.support import VARIANTS
+
+
+class Capped(GPT):
+    def forward(self, *arguments, **options):
+        logits = super().forward(*arguments, **options)
+        self.largest = max(getattr(self, "largest", 0), logits.numel())
+        return logits.tanh()
+
+
+@torch.no_grad()
+def plain_loss(gpt, ids):
+    return F.cross_entropy(gpt(ids[:, :-1]).mT, ids[:, 1:]).item()
+
+
+def test_eval_ablation_and_the_maps_score_a_subclasss_logits():
+    gpt, text = randomise(Capped(ModelConfig(vocab=257))), "The cat sat on the mat"
+    lm = LanguageModel(Checkpoint(gpt, BytePairs.named("bytes")), Loading(device="cpu"))
+    loss = pytest.approx(plain_loss(gpt, torch.tensor([lm.encode(text)])), rel=1e-5)
+    assert score(lm.model, np.array(lm.encode(text)), 1).loss == loss
+    assert lm.ablate(text)[0] == loss
+    assert lm.attention(text).surprise[1:].mean().item() * math.log(2) == loss
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("tokens", [13, 90])
+@torch.no_grad()
+def test_long_windows_are_scored_in_parts(variant, tokens, monkeypatch):
+    gpt, ids = randomise(Capped(ModelConfig(**VARIANTS[variant]))), torch.randint(256, (3, 41))
+    whole, gpt.largest = plain_loss(gpt, ids) * 120, 0
+    monkeypatch.setattr(inspection.scoring, "MOST_LOGITS", tokens * 256)
+    assert nats(gpt, ids[:, :-1], ids[:, 1:]).item() == pytest.approx(whole, rel=1e-5)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert nats(gpt, ids[:, :-1], ids[:, 1:]).item() == pytest.approx(whole, rel=1e-2)
+    assert gpt.largest <= tokens * 256
