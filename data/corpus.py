@@ -5,9 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,233 +14,278 @@ import numpy as np
 from filelock import FileLock
 
 from common.files import cache_folder, replacing, write
-from common.messages import HeedError, progress_bar
+from common.messages import HeedError, notice, progress_bar
 from configs.settings import Reading, TextOptions
 from data.demo import demo_file
-from data.readers import check_encoding, suffix
-from data.sources import TOKEN_FOLDER, Source, find
-from data.text import Span, Text
+from data.readers import suffix
+from data.records import Source
+from data.sources import TOKEN_FOLDER, Sources
+from data.split import Earlier, Split, given_split, legacy_split, own_split, unpacked
+from data.text import BOUNDARY, CHUNK, Span, Text, length, parallel
 from data.tokenizer import BytePairs, Tokenizer, read_tokenizer
 
-VERSION = 1  # raise it when the same input would give other tokens
+Record = dict[str, Any]  # a run's config.yaml
 
 
 class Corpus:
-    """A folder of token files. Each starts with end of text, which also separates documents."""
+    """A folder of token files. Each has an opening token, and end of text between documents."""
 
-    def __init__(self, folder: Path) -> None:
-        facts = json.loads((folder / "corpus.json").read_bytes())
+    def __init__(self, folder: Path, split: dict[str, Any] | None = None) -> None:
+        stored = json.loads((folder / "corpus.json").read_bytes())
         self.folder = folder
-        self.text: str = facts["text"]  # a digest of the text and its split
-        self.record = {"corpus": self.text, "tokens": folder.name}
-        self.size: int = facts["size"]  # bytes of text in the sources
-        self.val_bytes: int = facts["val_bytes"]
-        self.counts = np.array(facts["counts"])  # of each token, in the training split
+        self.text: str = stored["text"]  # a digest of the text and its split
+        self.size: int = stored["size"]  # bytes of text in the sources, with copies counted once
+        self.val_bytes: int = stored["val_bytes"]
+        self.counts = np.array(stored["counts"])  # of each token, in the training split
         self.tokenizer = read_tokenizer(folder / "vocabulary.json")
         dtype = token_type(self.tokenizer)
-        self.train = np.memmap(folder / "train.bin", dtype, "r", shape=facts["train_tokens"])
-        self.val = np.memmap(folder / "val.bin", dtype, "r", shape=facts["val_tokens"])
+        self.train = np.memmap(folder / "train.bin", dtype, "r", shape=stored["train_tokens"])
+        self.val = np.memmap(folder / "val.bin", dtype, "r", shape=stored["val_tokens"])
+        self.distinct_tokens = round(len(self.train) * stored.get("distinct", 1))  # of `train`
+        record = {"corpus": self.text, "tokens": folder.name, "held_out": stored.get("held_out")}
+        self.record = {name: value for name, value in (record | {"split": split}).items() if value}
 
     def held_out(self, most: int) -> tuple[np.ndarray, int]:
         """Up to `most` held-out tokens after the opening one, and their bytes of text."""
         if most >= len(self.val) - 1:
             return self.val, self.val_bytes
         tokens = self.val[: most + 1]
-        text = tokens[tokens != self.tokenizer.end].tolist()
-        return tokens, sum(len(self.tokenizer.token_bytes(token)) for token in text)
+        return tokens, len(b"".join(self.spelled(tokens)).replace(BOUNDARY, b""))
+
+    def spelled(self, tokens: np.ndarray) -> Iterator[bytes]:
+        """The text that the tokens were made from, in pieces."""
+        table = np.array([*map(self.tokenizer.token_bytes, range(self.tokenizer.size))], object)
+        table[list(self.tokenizer.separator)] = BOUNDARY
+        for start in range(0, len(tokens), CHUNK):
+            yield b"".join(table[tokens[start : start + CHUNK]])
+
+
+def prepared(folder: Path, split: dict[str, Any] | None = None) -> Corpus | None:
+    """corpus.json is written last, so an interrupted preparation has none."""
+    try:
+        return Corpus(folder, split)
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def kept_corpus(record: Record) -> Corpus | None:
+    """A run's prepared tokens, if they are still there."""
+    root = token_folder(record["settings"].get("data_dir"))
+    return prepared(root / record["tokens"], record.get("split")) if "tokens" in record else None
 
 
 def token_type(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.size <= 2**16 else "<u4"
 
 
-def data_folder(settings: TextOptions) -> Path:
-    return Path(settings.data_dir or cache_folder()).expanduser() / TOKEN_FOLDER
-
-
-def is_prepared(folder: Path) -> bool:
-    """corpus.json is written last, so an interrupted preparation has none."""
-    try:
-        Corpus(folder)
-    except (OSError, ValueError, KeyError):
-        return False
-    return True
-
-
-def find_splits(settings: TextOptions) -> tuple[list[Source], list[Source]]:
-    root = data_folder(settings)
-    for folder in (root.parent, root):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    val = find(settings.val) if settings.val else []
-    train = find(settings.sources or [str(demo_file(root))], val)
-    check_encoding(train + val, settings.encoding)
-    if not any(isinstance(source, str) for source in train + val) and (
-        settings.subset or settings.split != "train"
-    ):
-        raise HeedError("--subset and --split apply only to an hf:NAME data set")
-    return train, val
-
-
-def kept_corpus(record: dict[str, Any]) -> Corpus | None:
-    folder = data_folder(TextOptions(data_dir=record["settings"]["data_dir"])) / record["tokens"]
-    return Corpus(folder) if is_prepared(folder) else None
-
-
-class Survey:
-    def __init__(self, options: TextOptions) -> None:
-        self.options, self.splits = options, find_splits(options)
-        with tempfile.TemporaryFile() as scratch:
-            text = Text(scratch)
-            train, _, facts = read_splits(text, *self.splits, options)
-            self.size, self.alphabet = facts["size"], text.alphabet(train)
-
-    def tokenise(self, choice: Tokenizer | str | int) -> Corpus:
-        chosen = BytePairs.named(choice) if isinstance(choice, str) else choice
-        return prepare(self.options, self.splits, lambda *_: chosen)
+def token_folder(data_dir: str | None) -> Path:
+    return Path(data_dir or cache_folder()).expanduser() / TOKEN_FOLDER
 
 
 @contextmanager
 def survey(
-    options: TextOptions,
-    resumed: dict[str, Any] | None = None,
-    parent: dict[str, Any] | None = None,
-) -> Iterator[Survey]:
-    yield Survey(options)
+    options: TextOptions, resumed: Record | None = None, parent: Record | None = None
+) -> Iterator["Survey"]:
+    """The text, measured and split. The records are of a run that is resumed, and of --init."""
+    root = token_folder(options.data_dir)
+    for folder in (root.parent, root):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=root) as scratch:
+        text = Survey(Text(scratch), options, resumed or {}, parent or {})
+        # Other ranks, and other runs on the same sources, wait here for the first.
+        with FileLock(text.memo.with_suffix(".lock")):
+            text.measure()
+            yield text
 
 
-def prepare(
-    settings: TextOptions,
-    splits: tuple[list[Source], list[Source]],
-    choose: Callable[[int, int], Tokenizer | int],
-) -> Corpus:
-    """`choose(size, alphabet)` gives a tokenizer, or the size of a vocabulary to train."""
-    root = data_folder(settings)
+class Survey:
+    """What the plan must know before there are tokens. A memo spares reading the text again."""
 
-    def place(facts: dict[str, Any]) -> tuple[Path, Tokenizer | int]:
-        choice = choose(facts["size"], facts["alphabet"])
-        if isinstance(choice, int):
-            return root / f"{facts['text']}-{choice}", choice
-        # A run's tokenizer may be the very one that was trained for an existing folder.
-        trained, wanted = (
-            sorted(root.glob(f"{facts['text']}-*/vocabulary.json")),
-            choice.serialise(),
+    size: int  # bytes, with copies counted once
+    alphabet: int  # common characters
+
+    def __init__(self, text: Text, options: TextOptions, resumed: Record, parent: Record) -> None:
+        self.text, self.root = text, token_folder(options.data_dir)
+        self.resumed = resumed if "corpus" in resumed else {}
+        self.parent = parent if "corpus" in parent and not self.resumed else {}
+        self.legacy = bool(self.resumed) and "split" not in resumed
+        self.pinned = self.resumed.get("split", {}).get("passages")
+        self.split: Split | None = None
+
+        names = options.sources or [str(demo_file(self.root))]
+        val = [Sources(options.val, options, legacy=self.legacy)] if options.val else []
+        self.sources = [Sources(names, options, val[0].found if val else (), self.legacy), *val]
+        self.hubs = [name for part in self.sources for name in part.found if isinstance(name, str)]
+        if not self.hubs and (options.subset or options.split != "train"):
+            raise HeedError("--subset and --split apply only to an hf:NAME data set")
+
+        # The tokens of every run that the first weights have been through, the last one first.
+        self.lineage = (
+            [parent["tokens"], *parent.get("split", {}).get("earlier", [])] if self.parent else []
         )
-        same = (path.parent for path in trained if path.read_bytes() == wanted)
-        return next(same, root / f"{facts['text']}-{choice.digest[:16]}"), choice
+        roots = self.root, token_folder(self.parent.get("settings", {}).get("data_dir"))
+        kept = (prepared(roots[0] / name) or prepared(roots[1] / name) for name in self.lineage)
+        self.earlier = [corpus for corpus in kept if corpus]
 
-    # The sources' bytes lead to their text's digest, so a prepared corpus is not decoded again.
-    marks = [[fingerprint(source) for source in sources] for sources in splits]
-    how = [getattr(settings, field.name) for field in dataclasses.fields(Reading)]
-    memo = root / f"{digest(marks, how)}.json"
-    # Other ranks, and other runs on the same sources, wait here for the first.
-    with FileLock(memo.with_suffix(".lock")), tempfile.TemporaryFile(dir=root) as scratch:
-        if memo.exists() and is_prepared(folder := place(json.loads(memo.read_bytes()))[0]):
-            return Corpus(folder)
-        text = Text(scratch)
-        train, val, facts = read_splits(text, *splits, settings)
-        facts["alphabet"] = text.alphabet(train)
-        folder, choice = place(facts)
+        marks = [
+            [(mark(name), part.is_named(name)) for name in part.found] for part in self.sources
+        ]
+        reading = [getattr(options, field.name) for field in dataclasses.fields(Reading)]
+        history = self.lineage, len(self.earlier), self.parent.get("split"), self.pinned
+        self.memo = self.root / f"{digest(marks, reading, self.legacy, history)}.json"
+
+    def measure(self) -> None:
+        self.revisions = [revision(name) for name in self.hubs]
+        self.known = json.loads(self.memo.read_bytes()) if self.memo.exists() else {}
+        # With no answer from the Hub, the tokens at hand are the best there are.
+        pairs = zip(self.revisions, self.known.get("revisions", []), strict=False)
+        changed = any(now and now != then for now, then in pairs)
+        if not self.known or changed or any(os.path.exists(name[3:]) for name in self.hubs):
+            self.read()
+        for sources, errors in zip(self.sources, self.known["errors"], strict=True):
+            sources.errors = dict(errors)
+            sources.report()
+        if self.resumed and self.known["text"] != self.resumed["corpus"]:
+            raise HeedError(
+                "cannot resume: this is not the corpus that the run was trained on; "
+                "to go on with new text, start a run with --init"
+            )
+        for note in self.known["notes"]:
+            notice(note)
+        self.size, self.alphabet = self.known["size"], self.known["alphabet"]
+
+    def read(self) -> Split:
+        text = self.text
+        whole, *val = spans = [text.append_sources(sources) for sources in self.sources]
+        if val and not length(val):
+            raise HeedError("--val holds no text")
+        content = digest(*(text.digest([span]) for span in spans))  # as format 1 names a corpus
+        if self.legacy:
+            split = Split([whole], val, whole[1]) if val else legacy_split(text, whole[1])
+        elif val:
+            split = given_split(text, whole, val[0], self.earlier_text())
+        elif content == self.parent.get("corpus"):  # the very text of a run of format 1
+            split = own_split(text, whole, None, legacy_split(text, whole[1]).val)
+        else:
+            split = own_split(
+                text, whole, self.earlier_text(), unpacked(self.pinned) if self.pinned else []
+            )
+        self.split, self.known = (
+            split,
+            {
+                "text": content if self.legacy else digest(content, split.train, split.val),
+                "held_out": text.digest(split.val)[:24],
+                "size": split.size,
+                "distinct": min(1, split.size / max(1, length(split.train if val else [whole]))),
+                "alphabet": text.alphabet(split.train),
+                "split": split.record | ({"earlier": self.lineage} if self.lineage else {}),
+                "notes": split.notes,
+                "errors": [list(sources.errors.items()) for sources in self.sources],
+                "revisions": self.revisions,
+            },
+        )
+        write(self.memo, json.dumps(self.known).encode())
+        return split
+
+    def earlier_text(self) -> Earlier | None:
+        if not self.parent:
+            return None
+        span = self.text.append(part for old in self.earlier for part in old.spelled(old.train))
+        complete = len(self.earlier) == len(self.lineage)
+        held = self.earlier[0].val_bytes if complete and not self.parent["settings"]["val"] else 0
+        return Earlier(span, complete, held, self.parent.get("split", {}))
+
+    def tokenise(self, choice: Tokenizer | int | str) -> Corpus:
+        """With this tokenizer, the one of this name, or one of this size trained on the text."""
+        record = self.resumed.get("split") if self.resumed else self.known["split"]
+        if corpus := prepared(self.folder(choice), record):
+            return corpus
+        split = self.split or self.read()
+        folder = self.folder(choice)
         folder.mkdir(0o700, exist_ok=True)
         with FileLock(folder / ".lock"):  # different files can hold the same text
-            if not is_prepared(folder):
-                fill(folder, text, train, val, choice, facts)
-        if all(marks[0] + marks[1]):
-            write(memo, json.dumps(facts).encode())
-    return Corpus(folder)
+            if not prepared(folder):
+                self.fill(folder, split, choice)
+        return Corpus(folder, record)
 
+    def folder(self, choice: Tokenizer | int | str) -> Path:
+        text = self.known["text"]
+        if not isinstance(choice, Tokenizer):
+            return self.root / f"{text}-{choice}"
+        # A run's tokenizer may be the very one that was made for an existing folder.
+        made, wanted = sorted(self.root.glob(f"{text}-*/vocabulary.json")), choice.serialise()
+        same = (path.parent for path in made if path.read_bytes() == wanted)
+        return next(same, self.root / f"{text}-{choice.digest[:16]}")
 
-def fill(
-    folder: Path,
-    text: Text,
-    train: list[Span],
-    val: list[Span],
-    choice: Tokenizer | int,
-    facts: dict[str, Any],
-) -> None:
-    tokenizer = BytePairs.trained(text.sample(train), choice) if isinstance(choice, int) else choice
-    write(folder / "vocabulary.json", tokenizer.serialise())
-    counts, _ = write_tokens(folder / "train.bin", text, train, tokenizer)
-    val_counts, val_bytes = write_tokens(folder / "val.bin", text, val, tokenizer)
-    sizes = {"train_tokens": int(counts.sum()), "val_tokens": int(val_counts.sum())}
-    sizes |= {"val_bytes": val_bytes, "counts": counts.tolist()}
-    write(folder / "corpus.json", json.dumps(facts | sizes).encode())
-
-
-def read_splits(
-    text: Text, train: list[Source], val: list[Source], how: Reading
-) -> tuple[list[Span], list[Span], dict[str, Any]]:
-    whole, train_digest = text.append(train, how)
-    if not val:
-        return *text.hold_out(whole[1]), {"text": digest(train_digest), "size": whole[1]}
-    held, val_digest = text.append(val, how)
-    if held[0] == held[1]:
-        raise HeedError("--val holds no text")
-    if val_digest == train_digest:
-        raise HeedError("--val holds the training text itself; give it other text, or leave it out")
-    return [whole], [held], {"text": digest(train_digest, val_digest), "size": whole[1]}
+    def fill(self, folder: Path, split: Split, tokenizer: Tokenizer | int | str) -> None:
+        if isinstance(tokenizer, int):
+            tokenizer = BytePairs.trained(self.text.sample(split.train), tokenizer)
+        elif isinstance(tokenizer, str):
+            tokenizer = BytePairs.named(tokenizer)
+        write(folder / "vocabulary.json", tokenizer.serialise())
+        counts, _ = write_tokens(folder / "train.bin", self.text, split.train, tokenizer)
+        val_counts, val_bytes = write_tokens(folder / "val.bin", self.text, split.val, tokenizer)
+        stored = {name: self.known[name] for name in ("text", "held_out", "size", "distinct")}
+        stored |= {"train_tokens": int(counts.sum()), "val_tokens": int(val_counts.sum())}
+        stored |= {"val_bytes": val_bytes, "counts": counts.tolist()}
+        write(folder / "corpus.json", json.dumps(stored).encode())
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps([VERSION, *parts]).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps([1, *parts]).encode()).hexdigest()[:24]  # runs store these
 
 
-def fingerprint(source: Source) -> str | None:
-    """Changes whenever the source's content does. None if only reading it can tell."""
-    if isinstance(source, Path):
-        with source.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() + suffix(source)
-    if os.path.exists(source[3:]):
-        return None
-    from huggingface_hub import dataset_info
+def mark(source: Source) -> str:
+    """Changes whenever a file's content does."""
+    if isinstance(source, str):
+        return source
+    with source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() + suffix(source)
+
+
+def revision(source: str) -> str | None:
+    """Of a data set on the Hub, if the Hub answers."""
+    from huggingface_hub import dataset_info  # slow to import
 
     try:
-        return f"{source}@{dataset_info(source[3:], timeout=10).sha}"
-    except Exception:  # reading it will say what is wrong
+        return None if os.path.exists(source[3:]) else dataset_info(source[3:], timeout=10).sha
+    except Exception:  # if it has to be read, reading will say what is wrong
         return None
 
 
-def tokenise(
-    text: Text, spans: Sequence[Span], tokenizer: Tokenizer
-) -> Iterator[tuple[np.ndarray, int]]:
-    """Chunks of tokens, made on all cores, each with the bytes of text that it stands for."""
+def encode(text: Text, spans: list[Span], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, int]]:
+    """Chunks of tokens, each with the bytes of text that it stands for."""
 
-    def encode(chunk: list[str]) -> tuple[np.ndarray, int]:
+    def work(chunk: list[str]) -> tuple[np.ndarray, int]:
         return tokenizer.encode_documents(chunk), sum(len(part.encode()) for part in chunk)
 
-    yield np.array([tokenizer.end]), 0
-    workers = os.cpu_count() or 1
-    with ThreadPoolExecutor(workers) as pool:
-        pending: deque[Future[tuple[np.ndarray, int]]] = deque()
-        for chunk in text.chunks(spans):
-            pending.append(pool.submit(encode, chunk))
-            if len(pending) > 4 * workers:  # pool.map would read the whole corpus ahead
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+    yield np.array([tokenizer.opening]), 0
+    yield from parallel(work, text.chunks(spans))
 
 
 def write_tokens(
-    path: Path, text: Text, spans: Sequence[Span], tokenizer: Tokenizer
+    path: Path, text: Text, spans: list[Span], tokenizer: Tokenizer
 ) -> tuple[np.ndarray, int]:
     """Returns how often each token occurs, and the bytes of text."""
     counts, total = np.zeros(tokenizer.size, np.int64), 0
-    size = sum(end - start for start, end in spans)
-    with replacing(path) as file, progress_bar("tokenising", size) as advance:
-        for ids, length in tokenise(text, spans, tokenizer):
+    with replacing(path) as file, progress_bar("tokenising", length(spans)) as advance:
+        for ids, size in encode(text, spans, tokenizer):
             file.write(ids.astype(token_type(tokenizer)).tobytes())
             counts += np.bincount(ids, minlength=tokenizer.size)
-            total += length
-            advance(length)
+            total += size
+            advance(size)
     return counts, total
 
 
-def read_tokens(names: Sequence[str], how: Reading, tokenizer: Tokenizer) -> tuple[np.ndarray, int]:
-    """The tokens of some sources, held in memory, and their bytes of text."""
-    sources = find(names)
-    check_encoding(sources, how.encoding)
+def read_tokens(
+    names: Sequence[str], options: Reading, tokenizer: Tokenizer
+) -> tuple[np.ndarray, int]:
+    """All the tokens of some sources, copies too, held in memory; and their bytes of text."""
+    sources = Sources(names, options)
     with tempfile.TemporaryFile() as scratch:
         text = Text(scratch)
-        span, _ = text.append(sources, how)
-        chunks, sizes = zip(*tokenise(text, [span], tokenizer), strict=True)
+        chunks, sizes = zip(*encode(text, [text.append_sources(sources)], tokenizer), strict=True)
+    sources.report()
     if not sum(sizes):
         raise HeedError(f"there is no text in {', '.join(names)}")
     return np.concatenate(chunks), sum(sizes)

@@ -1,8 +1,8 @@
 """The demo text: the language reference that ships with Python."""
 
-import os
 from pathlib import Path
 
+from common.files import write
 from common.messages import notice
 
 
@@ -20,6 +20,5 @@ def demo_text() -> str:
 
 def demo_file(folder: Path) -> Path:
     notice("no SOURCE given: using the demo text, Python's language reference")
-    path, mine = folder / "demo.txt", folder / f"demo-{os.getpid()}"  # ranks write it at once
-    mine.write_bytes(demo_text().encode())
-    return mine.replace(path)
+    write(folder / "demo.txt", demo_text().encode())
+    return folder / "demo.txt"

@@ -1,35 +1,151 @@
-"""From what the user typed to the list of files, or data sets, to read."""
+"""From what the user typed to the files, or data sets, to read; and what was left out."""
 
 import glob
-from collections.abc import Collection, Sequence
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from pathspec import GitIgnoreSpec
 
 from common.files import is_hub
 from common.messages import HeedError, listing, notice
+from configs.settings import Reading
 from configs.stored import is_run
-from data.readers import KNOWN_SUFFIXES, open_bytes, suffix
+from data.readers import COMPRESSED, check_encoding, open_bytes, suffix
+from data.records import ARROW, CSV, JSON, Source, documents
 
-Source = Path | str  # a file, or "hf:NAME"
 TOKEN_FOLDER = "heed-tokens"
+UNWANTED = {
+    "keys": "*.pem *.key *.crt *.ppk *.env *.tfstate id_rsa* id_dsa* id_ecdsa* id_ed25519*",
+    "backups": "*~ *.bak *.orig *.old *.swp *.tmp \\#*#",
+    "environments": "venv/ node_modules/ site-packages/ __pycache__/ *.egg-info/",
+    "generated": "*.lock *.min.js *.min.css *.map *.svg",
+}
+PATTERNS = {kind: GitIgnoreSpec.from_lines(names.split()) for kind, names in UNWANTED.items()}
+IGNORED, HEEDS = "git-ignored", "Heed's own"
+
+Rules = list[tuple[Path, GitIgnoreSpec]]  # the ignore files in force, the innermost first
 
 
-def find(names: Sequence[str], leave_out: Collection[Source] = ()) -> list[Source]:
-    """Each source once, in a fixed order."""
-    barred = {identity(source) for source in leave_out}
-    found: dict[object, Source] = {}
-    skipped: list[str] = []
-    for name in names:
-        matches: Sequence[Source] = [name] if is_hub(name) else files(name, skipped)
-        for source in matches:
+class Sources:
+    """Each source once, in a fixed order. `legacy` picks them as runs of format 1 did."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        options: Reading,
+        held_out: Iterable[Source] = (),
+        legacy: bool = False,
+    ) -> None:
+        self.names, self.options, self.legacy = names, options, legacy
+        self.skipped: dict[str, list[Source]] = defaultdict(list)
+        self.errors: dict[int, str] = {}  # of the files that reading had to pass over, by index
+        barred, found = set(map(identity, held_out)), dict[object, Source]()
+        for source in (source for name in names for source in self.expand(name)):
             if identity(source) in barred:
-                skipped.append(f"{source} (held out)")
+                self.skipped["held out"].append(source)
             else:
                 found.setdefault(identity(source), source)
-    if skipped:
-        notice(f"skipped {listing(skipped)}")
-    if not found:
-        raise HeedError(f"no text files to read in {listing(list(names))}")
-    return list(found.values())
+        self.found = list(found.values())
+        self.named = {identity(name if is_hub(name) else Path(name).expanduser()) for name in names}
+        if not self.found:
+            raise HeedError(f"no text files to read in {listing(list(names))}{self.omissions()}")
+        files = (path for path in self.found if isinstance(path, Path))
+        check_encoding((path for path in files if suffix(path) not in ARROW), options.encoding)
+
+    def is_named(self, source: Source) -> bool:
+        return identity(source) in self.named
+
+    def expand(self, name: str) -> Sequence[Source]:
+        path = Path(name).expanduser()
+        if is_hub(name) or path.is_file():
+            return [name if is_hub(name) else path]
+        if path.is_dir():
+            return self.folder(path)
+        if path.exists():
+            raise HeedError(f"{name} is a pipe or a device; save its text to a file first")
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not matches:
+            raise HeedError(f"{name}: no such file or folder, and no file matches it")
+        # `**` reaches inside run folders and prepared tokens without passing through `walk`.
+        folders = {folder for match in matches for folder in match.parents}
+        closed = {folder for folder in folders if is_heeds(folder)}
+        matches = [match for match in matches if closed.isdisjoint(match.parents)] or matches
+        return self.walk(matches, [], named=True)
+
+    def folder(self, path: Path) -> list[Path]:
+        """A corpus is often git-ignored itself, so ignore files never leave its folder empty."""
+        before = {kind: list(paths) for kind, paths in self.skipped.items()}
+        found = self.inside(path, None if self.legacy else [])
+        if IGNORED in self.skipped and not any(map(self.is_readable, found)):
+            self.skipped = defaultdict(list, before)
+            return self.inside(path, None)
+        return found
+
+    def inside(self, folder: Path, rules: Rules | None) -> list[Path]:
+        if rules is not None and (folder / ".gitignore").is_file():
+            lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
+            rules = [(folder, GitIgnoreSpec.from_lines(filter(is_pattern, lines))), *rules]
+        return self.walk(sorted(folder.iterdir()), rules)
+
+    def walk(self, paths: list[Path], rules: Rules | None, named: bool = False) -> list[Path]:
+        found = []
+        for path in paths:
+            if kind := self.reason_to_skip(path, rules or [], named):
+                self.skipped[kind].append(path)
+            else:
+                found += (
+                    self.inside(path, None if self.legacy else rules) if path.is_dir() else [path]
+                )
+        return found
+
+    def reason_to_skip(self, path: Path, rules: Rules, named: bool) -> str | None:
+        folder, choosy = path.is_dir(), not named and not self.legacy
+        if path.name.startswith(".") and not named:
+            return "hidden"
+        if not os.access(path, os.R_OK) or not (folder or path.is_file()):
+            return "unreadable"
+        if folder and (path.is_symlink() or is_heeds(path)):
+            return "linked folders" if path.is_symlink() else HEEDS
+        start = b"" if folder else first_bytes(path)
+        if choosy and (kind := unwanted(path, start) or is_ignored(path, rules) and IGNORED):
+            return kind
+        if self.legacy and path.suffix in COMPRESSED[1:]:
+            return "not text"
+        # A file that is named as text is left to its reader, which can say what is wrong.
+        binary = b"\0" in start or start.startswith(b"%PDF")
+        return (
+            "not text"
+            if binary and suffix(path) not in (*JSON, *CSV, *ARROW, ".txt", ".md")
+            else None
+        )
+
+    def is_readable(self, path: Path) -> bool:
+        try:
+            return any(any(document) for document in documents(path, self.options))
+        except HeedError:
+            return False
+
+    def omissions(self) -> str:
+        kinds = (
+            f"{len(paths):,} {kind} ({listing([Path(path).name for path in paths], 3)})"
+            for kind, paths in self.skipped.items()
+        )
+        return "; skipped " + ", ".join(kinds) if self.skipped else ""
+
+    def report(self) -> None:
+        """Say what was read of the folders and globs, and what was not."""
+        if self.errors:
+            self.skipped["unreadable"] += [self.found[index] for index in self.errors]
+        read = [Path(path) for index, path in enumerate(self.found) if index not in self.errors]
+        if self.skipped or not all(map(self.is_named, self.found)):
+            kinds = Counter(suffix(path) or "other" for path in read).most_common()
+            counts = listing([f"{count:,} {kind}" for kind, count in kinds])
+            files = "file" if len(read) == 1 else "files"
+            notice(f"read {len(read):,} {files} ({counts}){self.omissions()}")
+        for message in list(self.errors.values())[:3]:
+            notice(f"  {message}")
 
 
 def identity(source: Source) -> object:
@@ -40,49 +156,40 @@ def identity(source: Source) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else source.resolve()
 
 
-def files(name: str, skipped: list[str]) -> list[Path]:
-    path = Path(name).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        return walk(sorted(path.iterdir()), skipped)
-    if path.exists():
-        raise HeedError(f"{name} is a pipe or a device; save its text to a file first")
-    matches = sorted(Path(match) for match in glob.glob(str(path), recursive=True))
-    if not matches:
-        raise HeedError(f"{name}: no such file or folder, and no file matches it")
-    # `**` reaches inside run folders and prepared tokens without passing through `walk`.
-    folders = {folder for match in matches for folder in match.parents}
-    closed = {folder for folder in folders if is_heeds(folder)}
-    return walk([m for m in matches if closed.isdisjoint(m.parents)], skipped)
-
-
-def walk(paths: list[Path], skipped: list[str]) -> list[Path]:
-    found = []
-    for path in paths:
-        if path.name.startswith("."):
-            skipped.append(f"{path} (hidden)")
-        elif path.is_file() and not is_binary(path):
-            found.append(path)
-        elif not path.is_dir():
-            skipped.append(f"{path} (not text)")
-        elif path.is_symlink():
-            skipped.append(f"{path} (a link to a folder)")
-        elif is_heeds(path):
-            skipped.append(f"{path} (Heed's own files)")
-        else:
-            found += walk(sorted(path.iterdir()), skipped)
-    return found
-
-
 def is_heeds(folder: Path) -> bool:
     return folder.name == TOKEN_FOLDER or is_run(folder)
 
 
-def is_binary(path: Path) -> bool:
-    """Pictures and the like. A file named as text is left to its reader, which names the fault."""
-    if suffix(path) in KNOWN_SUFFIXES:
+def first_bytes(path: Path) -> bytes:
+    try:
+        with open_bytes(path) as file:
+            return file.read(8192)
+    except HeedError:  # reading it will say so
+        return b""
+
+
+def unwanted(path: Path, start: bytes) -> str | None:
+    """What kind of clutter this is, by its name or by what it holds."""
+    if start.lstrip().startswith(b"-----BEGIN "):
+        return "keys"
+    if b"<title>Heed" in start or (path / "model.safetensors").exists():
+        return HEEDS
+    if (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists():
+        return "environments"
+    name = path.name.lower() + ("/" if path.is_dir() else "")
+    return next((kind for kind, spec in PATTERNS.items() if spec.match_file(name)), None)
+
+
+def is_pattern(line: str) -> bool:
+    """git passes over a faulty line, where pathspec raises."""
+    try:
+        return bool(GitIgnoreSpec.from_lines([line]))
+    except ValueError:
         return False
-    with open_bytes(path) as file:
-        start = file.read(8192)
-    return b"\0" in start or start.startswith(b"%PDF")
+
+
+def is_ignored(path: Path, rules: Rules) -> bool:
+    slash = "/" if path.is_dir() else ""
+    names = ((spec, path.relative_to(folder).as_posix() + slash) for folder, spec in rules)
+    verdicts = (spec.check_file(name).include for spec, name in names)
+    return next((verdict for verdict in verdicts if verdict is not None), False)

@@ -1,44 +1,33 @@
 import json
 import os
 import sys
+from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tiktoken
 
 import data.corpus
+import data.records
 import data.text
-from configs.settings import Settings
+from common.messages import HeedError
+from configs.settings import Reading
 from data.batches import Windows
-from data.corpus import find_splits, prepare
+from data.corpus import kept_corpus, read_tokens
 from data.demo import demo_text
 from data.tokenizer import BytePairs, read_tokenizer
-from heed import HeedError
 from tests.support import ARABIC
 
-
-@pytest.fixture
-def prepared(tmp_path):
-    def call(text, tokenizer=300, name="text.txt", **how):
-        (tmp_path / name).write_bytes(text.encode())
-        settings = Settings(sources=(str(tmp_path / name),), data_dir=str(tmp_path / "data"), **how)
-        return prepare(settings, find_splits(settings), lambda *_: tokenizer)
-
-    return call
-
-
-@pytest.fixture
-def val(tmp_path):
-    (tmp_path / "val.txt").write_bytes(b"held out")
-    return str(tmp_path / "val.txt")
+VAL = "held out"
 
 
 @pytest.mark.parametrize(
     "text", [demo_text()[:30_000], f"{ARABIC}\n\n\u2029" * 200, "你好，世界。\n" * 900], ids="eaz"
 )
-def test_chunked_tokens_are_those_of_the_whole_text(prepared, val, text, monkeypatch):
+def test_chunked_tokens_are_those_of_the_whole_text(prepare, text, monkeypatch):
     monkeypatch.setattr(data.text, "CHUNK", 500)
-    corpus = prepared(text, val=val)
+    corpus = prepare(text, 300, val=VAL)
     assert corpus.train.tolist() == [corpus.tokenizer.end, *corpus.tokenizer.encode(text)]
     assert corpus.counts.tolist() == np.bincount(corpus.train).tolist()
 
@@ -46,35 +35,23 @@ def test_chunked_tokens_are_those_of_the_whole_text(prepared, val, text, monkeyp
 @pytest.mark.parametrize(
     "text", [" " * 1_200_000 + "x", "你" * 100_000], ids=["blanks", "no spaces"]
 )
-def test_text_with_no_place_to_cut_survives(prepared, val, text):
-    corpus = prepared(text, 258, val=val)
+def test_text_with_no_place_to_cut_survives(prepare, text):
+    corpus = prepare(text, 258, val=VAL)
     assert corpus.tokenizer.decode(corpus.train[1:]) == text
 
 
-def test_the_held_out_part_is_spread_and_never_trained_on(prepared):
-    corpus = prepared(" ".join(map(str, range(30_000))))
-    train, held = (corpus.tokenizer.decode(part[1:]).split() for part in (corpus.train, corpus.val))
-    assert sorted(map(int, train + held)) == list(range(30_000))
-    assert len({int(number) * 4 // 30_000 for number in held}) == 4
-    assert corpus.val_bytes == pytest.approx(corpus.size / 10, rel=0.02)
-
-
 def test_the_vocabulary_comes_from_all_of_the_training_text_and_none_of_the_rest(
-    prepared, tmp_path, monkeypatch
+    prepare, monkeypatch
 ):
     monkeypatch.setattr(data.text, "VOCABULARY_SAMPLE", 100_000)
-    (tmp_path / "val.txt").write_bytes(b" quiz" * 90_000)
-    corpus = prepared(" first" * 90_000 + " last" * 90_000, val=str(tmp_path / "val.txt"))
-    assert [len(corpus.tokenizer.encode(word)) for word in (" first", " last", " quiz")] == [
-        1,
-        1,
-        5,
-    ]
+    corpus = prepare(" first" * 90_000 + " last" * 90_000, 300, val=" quiz" * 90_000)
+    sizes = [len(corpus.tokenizer.encode(word)) for word in (" first", " last", " quiz")]
+    assert sizes == [1, 1, 5]
 
 
-def test_documents_are_separated_and_the_literal_stays_text(prepared, val):
+def test_documents_are_separated_and_the_literal_stays_text(prepare):
     for texts in (["one", "two", "three"], ["one", "a <|endoftext|> b", "three"]):
-        corpus = prepared("\n".join(map(json.dumps, texts)), name="a.jsonl", val=val)
+        corpus = prepare({"a.jsonl": "\n".join(map(json.dumps, texts))}, val=VAL)
         tokenizer = corpus.tokenizer
         assert corpus.train.tolist() == [
             t for text in texts for t in (tokenizer.end, *tokenizer.encode(text))
@@ -82,67 +59,91 @@ def test_documents_are_separated_and_the_literal_stays_text(prepared, val):
         assert corpus.counts[tokenizer.end] == 3
 
 
-def test_tokens_are_reused_only_for_the_same_text_tokenizer_and_split(prepared, val, monkeypatch):
+def test_tokens_are_reused_only_for_the_same_text_tokenizer_and_split(prepare, monkeypatch):
     text = demo_text()[:5000]
-    first = prepared(text).folder
-    others = [prepared(text.replace("e", "E", 1)), prepared(text, 301), prepared(text, val=val)]
+    first = prepare(text).folder
+    others = [prepare(text.replace("e", "E", 1)), prepare(text, 301), prepare(text, val=VAL)]
     assert (
-        len({first, *(other.folder for other in others), prepared(text, max_bytes=4000).folder})
-        == 5
+        len({first, *(other.folder for other in others), prepare(text, max_bytes=4000).folder}) == 5
     )
     monkeypatch.setattr(data.corpus, "write_tokens", None)
-    assert prepared("\ufeff" + text.replace("\n", "\r\n"), name="other.txt").folder == first
+    assert prepare("\ufeff" + text.replace("\n", "\r\n")).folder == first
     assert sys.platform == "win32" or os.stat(first).st_mode & 0o077 == 0
 
 
-def test_an_interrupted_or_cut_preparation_is_not_taken_for_a_whole_one(prepared, monkeypatch):
+def test_an_interrupted_or_cut_preparation_is_not_taken_for_a_whole_one(prepare, monkeypatch):
     def interrupted(*_):
         yield np.array([1, 2, 3]), 3
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(data.corpus, "tokenise", interrupted)
-        prepared("some words " * 500)
-    corpus = prepared("some words " * 500)
+        patch.setattr(data.corpus, "encode", interrupted)
+        prepare("some words " * 500)
+    corpus = prepare("some words " * 500)
     whole, path = corpus.train.tolist(), corpus.folder / "train.bin"
     del corpus
     path.write_bytes(path.read_bytes()[:100])
-    assert len(whole) > 500 and prepared("some words " * 500).train.tolist() == whole
+    assert len(whole) > 500 and prepare("some words " * 500).train.tolist() == whole
 
 
-def test_max_bytes_ends_at_a_whole_character(prepared, val):
-    corpus = prepared("ب" * 100, val=val, max_bytes=51)
+def test_max_bytes_ends_at_a_whole_character(prepare):
+    corpus = prepare("ب" * 100, val=VAL, max_bytes=51)
     assert corpus.tokenizer.decode(corpus.train[1:]) == "ب" * 25
 
 
-def test_a_copy_of_the_training_text_is_no_validation(prepared, val):
+def test_a_copy_of_the_training_text_is_no_validation(prepare):
     with pytest.raises(HeedError, match="training text itself"):
-        prepared("held out", val=val)
+        prepare(VAL, val=VAL)
 
 
-def test_large_ids_do_not_wrap_and_a_tokenizer_survives_its_file(prepared, val):
+def test_large_ids_do_not_wrap_and_a_tokenizer_survives_its_file(prepare):
     tokenizer = BytePairs(
         {bytes([byte]): byte for byte in range(256)} | {b"ab": 70_000}, end=70_001
     )
-    corpus = prepared("abab", tokenizer, val=val)
+    corpus = prepare("abab", tokenizer, val=VAL)
     assert corpus.train.tolist() == [70_001, 70_000, 70_000]
     assert read_tokenizer(corpus.folder / "vocabulary.json").encode("abc") == [70_000, 99]
 
 
-def test_merges_span_vowel_marks():
-    assert len(BytePairs.trained(["كَتَبَ " * 50], 300).encode(" كَتَبَ")) == 1
+def offline(*arguments, **options):
+    raise ConnectionError("no route")
 
 
-def test_a_named_encoding_is_used_or_its_download_fails_with_a_remedy(monkeypatch):
-    def offline(name):
-        raise ConnectionError("no route")
-
+def test_a_prepared_encoding_is_not_downloaded_again(prepare, monkeypatch):
     known = BytePairs.trained(["hello there " * 9], 270)
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: known.encoding)
-    assert BytePairs.named("gpt2").digest == known.digest
+    first = prepare(demo_text()[:5000], "gpt2")
     monkeypatch.setattr(tiktoken, "get_encoding", offline)
+    assert prepare(demo_text()[:5000], "gpt2").folder == kept_corpus(first.run).folder
+    assert first.tokenizer.digest == known.digest
     with pytest.raises(HeedError, match="--tokenizer bpe"):
-        BytePairs.named("gpt2")
+        prepare("other text", "gpt2")
+
+
+def test_a_data_set_is_read_again_only_when_the_hub_says_that_it_changed(prepare, monkeypatch):
+    def hub(revision, rows):
+        info = (lambda *_, **__: SimpleNamespace(sha=revision)) if revision else offline
+        monkeypatch.setattr(huggingface_hub, "dataset_info", info)
+        monkeypatch.setattr(data.records, "hub_rows", (lambda *_: rows) if rows else offline)
+        return prepare(None, sources=("hf:someone/stories",))
+
+    rows = [[paragraph] for paragraph in demo_text()[:9000].split("\n\n")]
+    first = hub("one", rows)
+    assert hub("one", None).folder == hub(None, None).folder == first.folder
+    second = hub("two", rows[5:])
+    assert hub(None, None).folder == second.folder != first.folder
+
+
+def test_scoring_reads_copies_too(saved):
+    folder = saved({"a.txt": ARABIC * 50, "b.txt": ARABIC * 50})
+    tokens, size = read_tokens([str(folder)], Reading(), BytePairs.named("bytes"))
+    assert size == 100 * len(ARABIC.encode()) == len(tokens) - 2
+
+
+def test_a_part_of_the_held_out_tokens_counts_only_its_text(prepare):
+    corpus = prepare("\n".join(f"{n:04}" for n in range(2000)), lines=True)
+    tokens, size = corpus.held_out(50)
+    assert len(tokens) == 51 and size == 40
 
 
 def test_the_demo_text_repeats_no_paragraph():

@@ -1,16 +1,18 @@
+import bz2
 import gzip
 import json
+import lzma
 
+import datasets
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 import data.readers
-from common.files import absolute
+from common.messages import HeedError
 from configs.settings import Reading
-from data.readers import check_encoding, documents
-from data.sources import find
-from heed import HeedError
+from data.records import documents
 from tests.support import ARABIC
 
 POEM = f"{ARABIC}\n\n\nsecond\u2029third\x85\n"
@@ -20,25 +22,26 @@ QUOTED = ['"' + cell.replace('"', '""') + '"' for cell in CELLS]
 
 @pytest.fixture
 def read(tmp_path):
-    def call(name, content, **how):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return ["".join(document) for document in documents(tmp_path / name, Reading(**how))]
+    def call(name, content=None, **options):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return ["".join(document) for document in documents(tmp_path / name, Reading(**options))]
 
     return call
 
 
 @pytest.mark.parametrize(
-    "saved",
+    "content",
     [
         POEM,
         "\ufeff" + POEM,
         POEM.replace("\n", "\r\n"),
         POEM.replace("\n", "\r"),
-        gzip.compress(POEM.encode()),
+        *(library.compress(POEM.encode()) for library in (gzip, bz2, lzma)),
     ],
 )
-def test_text_is_the_same_however_it_was_saved(read, saved):
-    assert read("poem.txt", saved) == [POEM]
+def test_text_is_the_same_however_it_was_saved(read, content):
+    assert read("poem.txt", content) == read("poem.txt.xz", content) == [POEM]
 
 
 @pytest.mark.parametrize("encoding", ["cp1256", "utf-16", "utf-16-le"])
@@ -52,17 +55,6 @@ def test_another_encoding_is_never_guessed(read, encoding):
 def test_the_offset_of_a_bad_byte_is_exact(read):
     with pytest.raises(HeedError, match="byte 3000000"):
         read("book.txt", "ب".encode() * 1_500_000 + b"\xff and more")
-
-
-def test_utf8_files_are_not_garbled_by_another_encoding(tmp_path):
-    for name, content in {
-        "new": ARABIC.encode(),
-        "old": ARABIC.encode("cp1256"),
-        "ascii": b"a",
-    }.items():
-        (tmp_path / f"{name}.txt").write_bytes(content)
-    with pytest.raises(HeedError, match=r"text in \S+new.txt;"):
-        check_encoding(find([str(tmp_path)]), "cp1256")
 
 
 @pytest.mark.parametrize("separator", ",;\t")
@@ -95,7 +87,7 @@ def test_json_in_its_usual_shapes(read):
 def test_parquet_and_a_local_data_set(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"body": [*CELLS, None]}), tmp_path / "train.parquet")
     for source in (tmp_path / "train.parquet", f"hf:{tmp_path}"):
-        assert ["".join(text) for text in documents(source, Reading(column="body"))] == CELLS
+        assert ["".join(text) for text in documents(source, Reading(column=("body",)))] == CELLS
         with pytest.raises(HeedError, match="columns are body.*--column"):
             list(documents(source, Reading()))
     with pytest.raises(HeedError, match="--split"):
@@ -113,9 +105,20 @@ def test_parquet_and_a_local_data_set(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}', "record 2.*int"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "record 2.*body"),
-        ("a.json", '{"text": "a"}\n{"text": "b"}', ".jsonl"),
+        ("a.json", '{"text": "a"} {"text": "b"}', ".jsonl"),
         ("a.parquet", "not parquet", "Parquet"),
-        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "gzip"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "damaged"),
+        ("a.txt.xz", lzma.compress(b"abc" * 99)[:30] + b"x" * 60, "damaged"),
+        (
+            "a.csv",
+            ",type,content\n0,text,Hello\n1,image,x",
+            "no column called 'text'.*type, content",
+        ),
+        ("a.csv", ",content\n0,text\n1,x", "no column called 'text'"),
+        ("a.json", '{"name": "x", "keywords": ["a", "b"]}', "columns are name, keywords"),
+        ("a.json", '{"id": {"0": 1}, "body": {"0": "x"}}', "columns are id, body"),
+        ("a.txt", b"%PDF-1.7 \xe2\xe3", "PDF file; save it as text"),
+        ("a.docx", b"PK\3\4\0", "Word.*save it as text"),
         ("a.png", b"\x89PNG\0\0", "not utf-8 text"),
     ],
 )
@@ -130,20 +133,79 @@ def test_a_record_past_the_limit_is_refused(read, monkeypatch):
         read("a.jsonl", json.dumps("x" * 200))
 
 
-def test_a_folder_gives_its_text_files_in_order_and_reports_the_rest(tmp_path, capsys):
-    files = dict.fromkeys(
-        ["b.txt", "a/z.py", "x[1].txt", ".env", ".git/HEAD", "val.txt", "runs/r/sample.txt"], b"a"
-    )
-    for name, content in (
-        files | {"runs/r/config.yaml": b"heed_format: 1", "c.png": b"\0"}
-    ).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(content)
-    wanted = [tmp_path / name for name in ("a/z.py", "b.txt", "x[1].txt")]
-    assert find([str(tmp_path), str(wanted[1])], [tmp_path / "a" / ".." / "val.txt"]) == wanted
-    report = capsys.readouterr().err
-    assert all(name in report for name in (".env", ".git", "c.png", "val.txt", "runs"))
-    assert find([str(tmp_path / "**" / "*.txt")], [tmp_path / "val.txt"]) == wanted[1:]
-    assert find([absolute(str(wanted[2]))]) == wanted[2:]
-    with pytest.raises(HeedError, match="no such file"):
-        find([str(tmp_path / "absent.txt")])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"It began', "Plain", 'it ended."'],
+        ['"Hello," she said.', "Plain"],
+        ['"Hello"', 'a 5" nail', 'an empty "" string'],
+    ],
+)
+@pytest.mark.parametrize("row", ["{0}\t{1}\tpos", "{0}\t{1}"])
+def test_quotes_in_a_plain_tsv_are_text(read, cells, row):
+    rows = [row.format(*pair) for pair in [("id", "text"), *enumerate(cells)]]
+    assert read("a.tsv", "\n".join(rows)) == cells
+
+
+def test_a_space_before_a_quoted_cell_is_no_part_of_it(read):
+    assert read("a.csv", 'id,text\n1, "hello there"\n2, "a, b"') == ["hello there", "a, b"]
+    assert read("a.tsv", 'text\n"Hello," she said.\nPlain') == ['"Hello," she said.', "Plain"]
+
+
+WRITERS = {
+    "a.csv": lambda table, path: table.to_csv(path),
+    "a.csv.bz2": lambda table, path: table.to_csv(path),
+    "a.tsv": lambda table, path: table.to_csv(path, sep="\t"),
+    "last.tsv": lambda table, path: table[["n", "text"]].to_csv(path, sep="\t", index=False),
+    "lone.tsv": lambda table, path: table["text"].to_csv(path, sep="\t", index=False),
+    "all.tsv": lambda table, path: table.to_csv(path, sep="\t", quoting=1),
+    "a.json": lambda table, path: table.to_json(path),
+    "a.jsonl": lambda table, path: table.to_json(path),
+    "series.json": lambda table, path: table["text"].to_json(path),
+    "a.parquet": lambda table, path: table.to_parquet(path),
+    "set.json": lambda table, path: datasets.Dataset.from_pandas(table).to_json(path),
+    "set.csv": lambda table, path: datasets.Dataset.from_pandas(table).to_csv(path),
+    "data-00000-of-00001.arrow": lambda table, path: datasets.Dataset.from_pandas(
+        table
+    ).save_to_disk(path.parent),
+} | {
+    f"{orient}.json": lambda table, path, orient=orient: table.to_json(path, orient=orient)
+    for orient in ("records", "index", "split", "table")
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_whatever_pandas_and_datasets_write(read, tmp_path, name):
+    for cells in ([*CELLS, " led by a space", "a\ttab"], ['"Hello," she said.', '"Hi"', "Plain"]):
+        WRITERS[name](pandas.DataFrame({"text": cells, "n": 1}), tmp_path / name)
+        assert read(name) == cells
+
+
+def test_conversations_are_a_turn_a_line(read, tmp_path):
+    turns = [("user", "Hello"), ("assistant", ARABIC)]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    parts = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
+    records = [
+        {"id": 1, "messages": messages},
+        {"messages": [*parts, {"role": "assistant", "content": None}]},
+        {"conversations": [{"from": role, "value": text} for role, text in turns]},
+    ]
+    wanted = [f"user: Hello\nassistant: {ARABIC}"]
+    assert read("a.jsonl", "\n".join(map(json.dumps, records))) == wanted * 3
+    assert read("a.json", json.dumps(records)) == wanted * 3
+    assert read("a.json", json.dumps(records[0])) == read("a.json", json.dumps(messages)) == wanted
+    table = pandas.DataFrame({"chat": [messages]})
+    table.to_parquet(tmp_path / "b.parquet")
+    assert read("b.parquet", column=("chat",)) == wanted
+    assert read("b.json", table.to_json(), column=("chat",)) == wanted
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "records.json", "a.parquet"])
+def test_several_columns_are_joined_in_the_order_given(read, tmp_path, name):
+    table = pandas.DataFrame({"output": [4, 6], "input": ["", "3"], "task": ["2 + 2", "Double"]})
+    WRITERS[name](table, tmp_path / name)
+    assert read(name, column=("task", "input", "output")) == ["2 + 2\n4", "Double\n3\n6"]
+
+
+def test_lines_are_documents(read):
+    assert read("a.txt", "\ufeffemma\r\n\r\nava \nmia", lines=True) == ["emma", "ava", "mia"]

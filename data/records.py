@@ -1,0 +1,268 @@
+"""A source's documents: a text file, its lines, or the records of a table or a data set."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+from common.messages import HeedError, first_line, listing
+from configs.settings import Reading
+from data.readers import MAX_RECORD, PIECE, bounded, open_bytes, read_text, suffix
+
+MAX_JSON = 2**28  # characters in a .json file, which has to be parsed whole
+TITLE_ROWS = 20  # how far down a CSV's header may be
+JSON, CSV, ARROW = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+DEFAULT_COLUMNS = ("text", "messages", "conversations")
+
+Source = Path | str  # a file, or "hf:NAME"
+
+
+def documents(source: Source, options: Reading, legacy: bool = False) -> Iterator[Iterable[str]]:
+    """Each document, in pieces. `legacy` reads quotes as runs of format 1 did."""
+    if isinstance(source, str):
+        rows = hub_rows(source, options)
+    elif suffix(source) in JSON:
+        rows = json_rows(source, options)
+    elif suffix(source) in CSV:
+        rows = csv_rows(source, options, legacy)
+    elif suffix(source) in ARROW:
+        rows = arrow_rows(source, options)
+    elif options.lines:
+        rows = ([line.rstrip()] for line in read_text(source, options.encoding, by_line=True))
+    else:
+        yield read_text(source, options.encoding)
+        return
+    for number, cells in enumerate(rows, 1):
+        try:
+            parts = [cell_text(cell, numbers=len(cells) > 1) for cell in cells]
+        except HeedError as error:
+            raise HeedError(f"{source}, record {number}: {error}") from None
+        if text := "\n".join(part for part in parts if part.strip()):
+            yield [bounded(text, source).replace("\r\n", "\n").replace("\r", "\n")]
+
+
+def cell_text(cell: Any, numbers: bool = False) -> str:
+    """A number is text only beside other fields, as an answer is beside its question."""
+    if isinstance(cell, str | None):
+        return cell or ""
+    if numbers and isinstance(cell, int | float):
+        return str(cell)
+    if isinstance(cell, list) and all(map(is_turn, cell)):
+        turns = ((turn.get("role") or turn.get("from"), spoken(turn)) for turn in cell)
+        return "\n".join(f"{speaker}: {words}" for speaker, words in turns if words)
+    found = type(cell).__name__
+    raise HeedError(f"expected text and found {found}; choose another field with --column")
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+
+
+def spoken(turn: dict[str, Any]) -> str:
+    content = turn.get("content", turn.get("value"))
+    if isinstance(content, list):  # parts, of which some may be pictures
+        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        return "\n".join(map(cell_text, filter(None, parts)))
+    return cell_text(content, numbers=True)
+
+
+def matching(names: Sequence[str], wanted: str) -> list[str]:
+    exact = [name for name in names if name == wanted]
+    return exact or [name for name in names if name.strip().lower() == wanted.strip().lower()]
+
+
+def has_text(names: Sequence[str], options: Reading) -> bool:
+    return any(matching(names, wanted) for wanted in options.column or DEFAULT_COLUMNS)
+
+
+def columns(names: Sequence[str], options: Reading, where: object) -> list[str]:
+    default = (wanted for wanted in DEFAULT_COLUMNS if matching(names, wanted))
+    chosen = []
+    for wanted in options.column or [next(default, "text")]:
+        found = matching(names, wanted)
+        if len(found) != 1:
+            raise HeedError(
+                f"{where} has {'several columns' if found else 'no column'} called {wanted!r}; "
+                f"its columns are {listing([name[:40] for name in names if name], 20)}; "
+                "choose one with --column"
+            )
+        chosen += found
+    return chosen
+
+
+def csv_header(path: Path, options: Reading) -> tuple[int, str, list[str]]:
+    """The header's line number, separator and names. A title may stand above it."""
+    top = list(islice(read_text(path, options.encoding, by_line=True), TITLE_ROWS))
+
+    def split(line: str, mark: str) -> list[str]:
+        return next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
+
+    def width(line: str, mark: str) -> int:
+        return len(split(line.rstrip().rstrip(mark), mark))
+
+    first = None
+    for number, line in enumerate(top):
+        mark = max(",;\t|", key=lambda m: (has_text(split(line, m), options), width(line, m)))
+        names = split(line, mark)
+        # A lone column has no separator, so its commas are text.
+        header = number, mark if len(names) > 1 else "\0", names
+        first = first or (header if any(names) else None)
+        # A title is narrower than the table. Otherwise this is a row that happens to say "text".
+        above = max((width(title, mark) for title in top[:number]), default=0)
+        if has_text(names, options) and above < max(2, width(line, mark)):
+            return header
+    return first or (0, ",", [])
+
+
+def is_unquoted(lines: Iterator[str]) -> bool:
+    """Are a TSV file's quotes just text? In most they are. But pandas and spreadsheets quote a
+    cell with a tab or a line break, which leaves ragged lines, or with a quote, which they double.
+    """
+    header, doubled, stray = next(lines), False, False
+    tabs = header.count("\t")
+    for line in (line.rstrip("\n") for line in lines if '"' in line):
+        if '"' in header or line.count("\t") != tabs:
+            return False
+        for cell in line.split("\t"):
+            unclosed = cell.count('"') % 2 == 1 and tabs > 0  # in a lone column, it may close below
+            stray |= unclosed or '"' in cell.strip('"').replace('""', "")
+            doubled |= '""' in cell or not tabs
+    return stray or not (doubled or '"' in header)
+
+
+def csv_rows(path: Path, options: Reading, legacy: bool) -> Iterator[Sequence[Any]]:
+    def lines(first: int) -> Iterator[str]:
+        return islice(read_text(path, options.encoding, by_line=True), first, None)
+
+    csv.field_size_limit(MAX_RECORD)
+    above, separator, names = csv_header(path, options)
+    if not names:
+        return
+    chosen = [names.index(name) for name in columns(names, options, path)]
+    dialect: dict[str, Any] = {}
+    if separator == "\t" or (suffix(path), separator) == (".tsv", "\0"):
+        dialect["quoting"] = csv.QUOTE_NONE if is_unquoted(lines(above)) else csv.QUOTE_MINIMAL
+    else:  # typed as: 1, "hello there". Elsewhere a leading space belongs to the cell
+        spaced = re.compile(f'[{separator}] +"[^"\n{separator}]')
+        dialect["skipinitialspace"] = any(map(spaced.search, lines(above)))
+    reader = csv.reader(
+        lines(above), delimiter=separator, strict=True, **({} if legacy else dialect)
+    )
+    try:
+        header = next(reader)
+        for row in reader:
+            if "".join(row).strip() and row != header:
+                if len(row) <= max(chosen) or any(row[len(names) :]):
+                    raise csv.Error(f"{len(row)} cells under {len(names)} columns")
+                yield [row[index] for index in chosen]
+    except csv.Error as error:
+        raise HeedError(
+            f"{path}, line {above + reader.line_num}: {error}; a cell that holds a separator, "
+            'a quote or a line break must be in "quotes", with its own quotes doubled'
+        ) from None
+
+
+def json_rows(path: Path, options: Reading) -> Iterator[Sequence[Any]]:
+    values = json_values(path, options)
+    first = list(islice(values, 2))
+    records = unpack(first[0], options, path) if len(first) == 1 else chain(first, values)
+    for number, record in enumerate(records, 1):
+        if isinstance(record, dict):
+            where = f"{path}, record {number},"
+            yield [record[name] for name in columns(list(record), options, where)]
+        else:
+            yield [record]
+
+
+def json_values(path: Path, options: Reading) -> Iterator[Any]:
+    """A value on each line, or one in all. `datasets` writes lines under the name .json."""
+    pieces = read_text(path, options.encoding)
+    start = next(pieces, "")
+    if suffix(path) != ".json" or re.search(r'[]}"] *\n\s*[\[{"]', start):
+        texts: Iterable[str] = read_text(path, options.encoding, by_line=True)
+    else:
+        texts = [start := "".join([start, *islice(pieces, MAX_JSON // PIECE)])]
+    if len(start) > MAX_JSON:
+        raise HeedError(f"{path} is over {MAX_JSON:,} characters; save it as .jsonl, which streams")
+    for above, text in enumerate(texts):
+        try:
+            if text.strip():
+                yield json.loads(text.rstrip())
+        except json.JSONDecodeError as error:
+            raise HeedError(
+                f"{path}, line {above + error.lineno}: not valid JSON ({error.msg}); "
+                "a .json file holds one value, and a .jsonl file one on each line"
+            ) from None
+
+
+def unpack(value: Any, options: Reading, path: Path) -> Iterable[Any]:
+    """The records in a file's one value: a list, or a table in any of pandas' layouts."""
+    if not isinstance(value, dict):
+        return value if is_column(value, options) else [value]
+    if has_text(list(value), options):  # one record, or whole columns
+        table = {name: value[name] for name in columns(list(value), options, path)}
+        if not all(is_column(part, options) for part in table.values()):
+            return [value]
+        cells = (part.values() if isinstance(part, dict) else part for part in table.values())
+        return (dict(zip(table, row, strict=True)) for row in zip_longest(*cells))
+    if all(isinstance(value.get(name), list) for name in ("columns", "data")):
+        return (dict(zip(map(str, value["columns"]), row, strict=False)) for row in value["data"])
+    for name, part in value.items():  # wrapped, unlike the keywords in a package.json
+        if isinstance(part, list) and part and (name == "data" or all_have_text(part, options)):
+            return part
+    by_row = all(map(str.isdigit, value)) or all_have_text(value.values(), options)
+    return value.values() if by_row else [value]
+
+
+def is_column(value: Any, options: Reading) -> bool:
+    """Several cells or records, as against one text or one conversation."""
+    if isinstance(value, list):
+        return not all(map(is_turn, value)) or all_have_text(value, options)
+    return isinstance(value, dict)
+
+
+def all_have_text(records: Iterable[Any], options: Reading) -> bool:
+    return all(isinstance(record, dict) and has_text(list(record), options) for record in records)
+
+
+def arrow_rows(path: Path, options: Reading) -> Iterator[Sequence[Any]]:
+    import pyarrow.parquet  # slow to import
+
+    with open_bytes(path) as file:
+        try:
+            if suffix(path) == ".parquet":
+                table = pyarrow.parquet.ParquetFile(file, buffer_size=PIECE)
+                names = columns(table.schema_arrow.names, options, path)
+                batches = table.iter_batches(1024, columns=names)
+            else:  # as `datasets` saves them
+                batches = pyarrow.ipc.open_stream(file)
+                names = columns(batches.schema.names, options, path)
+            for batch in batches:
+                yield from zip(*(batch[name].to_pylist() for name in names), strict=True)
+        except pyarrow.ArrowException as error:
+            kind = suffix(path)[1:].title()
+            raise HeedError(f"{path} is not a readable {kind} file: {first_line(error)}") from None
+
+
+def hub_rows(source: str, options: Reading) -> Iterator[Sequence[Any]]:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or local folders reach the network
+    import datasets  # slow to import
+
+    try:
+        rows = datasets.load_dataset(
+            source[3:], options.subset, split=options.split, streaming=True
+        )
+        for batch in rows.iter(1024):
+            names = columns(list(batch), options, source)
+            yield from zip(*(batch[name] for name in names), strict=True)
+    except HeedError:
+        raise
+    except Exception as error:  # datasets has no common base for network and format errors
+        raise HeedError(
+            f"cannot read {source}: {first_line(error.__cause__ or error)}; "
+            "check its name, --subset, --split and the network"
+        ) from None

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+from common.files import absolute
+from common.messages import HeedError
+from configs.settings import Reading
+from data.corpus import read_tokens
+from data.tokenizer import BytePairs
+from tests.support import ARABIC
+
+
+def read(*names, **options):
+    tokenizer = BytePairs.named("bytes")
+    tokens, _ = read_tokens([str(name) for name in names], Reading(**options), tokenizer)
+    return tokenizer.decode(tokens[1:]).split("<|endoftext|>")
+
+
+def named(*names):
+    """Files that hold their own names."""
+    return {name: name for name in names}
+
+
+def test_an_untidy_folder_gives_its_text_in_order_and_counts_the_rest(saved, capsys):
+    text = ["a/keep.log", "a/z.py", "b.md", "c.md", "x[1].txt"]
+    clutter = ["secret.txt", "build/out.txt", "b.log", "a/local.md", ".git/HEAD", "prod.env"]
+    clutter += ["server.pem", "notes.md~", "venv/x.py", "node_modules/y.js", "py/pyvenv.cfg"]
+    clutter += ["runs/r/sample.txt", "export/model.safetensors", "export/README.md"]
+    files = named(*text, *clutter) | {
+        ".gitignore": "secret.txt\n/build/\n*.log\n!\n",
+        "a/.gitignore": "!keep.log\nlocal.md",
+        "runs/r/config.yaml": "heed_format: 1",
+        "page.html": "<!doctype html><title>Heed: attention</title>",
+        "deploy": "-----BEGIN OPENSSH PRIVATE KEY-----",
+        "c.png": b"\0",
+    }
+    folder = saved(files)
+    assert read(folder, folder / "b.md") == text
+    report = capsys.readouterr().err
+    assert report.startswith("read 5 files (2 .md, 1 .log, 1 .py, 1 .txt); skipped ")
+    kinds = ["4 git-ignored", "3 keys", "1 backups", "3 environments", "3 Heed's own", "3 hidden"]
+    assert all(kind in report for kind in [*kinds, "1 not text (c.png)"])
+
+
+def test_what_the_user_names_is_read(saved):
+    folder = saved(
+        named("a.txt", "b.txt~", ".c.txt", "venv/d.txt", "x[1].txt") | {".gitignore": "a*"}
+    )
+    assert read(folder / "a.txt", folder / ".c.txt") == ["a.txt", ".c.txt"]
+    assert read(folder / "[ab]*") == ["a.txt", "b.txt~"]
+    assert read(folder / "venv") == ["venv/d.txt"]
+    assert read(absolute(str(folder / "x[1].txt"))) == ["x[1].txt"]
+    with pytest.raises(HeedError, match="no such file"):
+        read(folder / "absent.txt")
+
+
+def test_a_glob_does_not_reach_into_runs(saved):
+    folder = saved(named("a.txt", "r/sample.txt") | {"r/config.yaml": "heed_format: 2"})
+    assert read(folder / "**" / "*.txt") == ["a.txt"]
+
+
+def test_ignore_files_count_only_inside_the_folder_and_never_empty_it(saved):
+    files = named("data/a.txt", "data/b.md", "raw/c.txt", "raw/d.pem") | {".gitignore": "*.txt"}
+    folder = saved(files | {"raw/.gitignore": "*\n!package.json", "raw/package.json": '{"a": 1}'})
+    assert read(folder / "data", folder / "raw") == ["data/a.txt", "data/b.md", "raw/c.txt"]
+
+
+def test_a_file_that_fails_is_skipped_whole_unless_it_was_named(saved, capsys):
+    broken = json.dumps({"text": "half"}) + "\n" + json.dumps({"text": "more"}) + "\n{"
+    files = {
+        "0.jsonl": broken,
+        "budget.csv": "item,cost\nink,3",
+        "old.txt": ARABIC.encode("cp1256"),
+    }
+    folder = saved(files | named("notes.md", "z.md") | {"package.json": '{"keywords": ["a"]}'})
+    assert read(folder) == ["notes.md", "z.md"]
+    report = capsys.readouterr().err
+    assert "read 2 files" in report and "4 unreadable" in report and "columns are item" in report
+    with pytest.raises(HeedError, match="budget.csv has no column"):
+        read(folder, folder / "budget.csv")
+    with pytest.raises(HeedError, match="budget.csv has no column"):
+        read(folder / "*.csv")
+
+
+def test_utf8_files_are_not_garbled_by_another_encoding(saved):
+    folder = saved({"new.txt": ARABIC, "old.txt": ARABIC.encode("cp1256"), "ascii.txt": "a"})
+    with pytest.raises(HeedError, match=r"text in \S+new.txt;"):
+        read(folder, encoding="cp1256")
+
+
+def test_val_inside_the_folder_is_not_trained_on_and_the_report_outlasts_the_reading(
+    saved, prepare, capsys
+):
+    folder = saved(named("a.txt") | {"b.csv": "x,y\n1,2"}, "val")
+    for _ in range(2):
+        assert prepare(None, val="held out", sources=(str(folder),)).trained == "a.txt"
+        assert "1 held out (val.txt), 1 unreadable (b.csv)" in capsys.readouterr().err
