@@ -99,8 +99,8 @@ def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
 
     # Long enough for the cache to evict, and for the blocked kernel to take several blocks.
     reach = sum(shape.get(name, 0) for name in ("window", "global_tokens", "stride"))
-    config = ModelConfig(**{"context": 2 * reach + 160} | shape)
-    return check_model(randomise((network or GPT)(config)))
+    shape.setdefault("context", 2 * reach + 160)
+    return check_model(randomise((network or GPT)(ModelConfig(**shape))))
 
 
 def compare(*runs: Pathlike | Sequence[Pathlike]) -> Any:
@@ -133,19 +133,28 @@ def dispatch(argv: list[str]) -> None:
     if name not in COMMANDS:
         raise HeedError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
     arguments = getattr(commands, f"{name}_flags")(rest)
-    command: Callable[..., None] = evaluate
     if name == "train":
-        arguments["began"] = began
-        from train import main as command
+        from train import main as train_main
+
+        train_main(**arguments, began=began)
     elif name == "sample":
-        from sample import main as command
+        from sample import main as sample_main
+
+        sample_main(**arguments)
     elif name == "inspect":
-        from inspect_attention import main as command
+        from inspect_attention import main as inspect_main
+
+        inspect_main(**arguments)
     elif name == "compare":
-        from checkpoints.compare import main as command
+        from checkpoints.compare import main as compare_main
+
+        compare_main(**arguments)
     elif name == "export":
-        from checkpoints.export import main as command
-    command(**arguments)
+        from checkpoints.export import main as export_main
+
+        export_main(**arguments)
+    else:
+        evaluate(**arguments)
 
 
 def main() -> None:

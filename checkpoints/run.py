@@ -177,7 +177,7 @@ def weights(model: nn.Module) -> dict[str, Tensor]:
 def skeleton(config: ModelConfig, network: type[GPT] | None = None) -> GPT:
     """A model whose parameters have shapes but no memory. Its buffers are real."""
 
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):
@@ -199,11 +199,10 @@ def assemble(
             f"{origin} does not fit the model at {listing(wrong, 3)}; "
             "its settings or the model's code have been edited"
         )
-    for name, place in wanted.items():  # swapped in place, so that shared weights stay shared
-        tensor = tensors[name].to(place.dtype)
-        is_parameter = isinstance(place, nn.Parameter)
-        swap = nn.Parameter(tensor, place.requires_grad) if is_parameter else tensor
-        torch.utils.swap_tensors(place, swap)
+    loaded = {place: tensors[name].to(place.dtype) for name, place in wanted.items()}
+    loaded |= {weight: nn.Parameter(loaded[weight]) for weight in model.parameters()}
+    places = model.state_dict(keep_vars=True)  # by every name, so that shared weights stay shared
+    model.load_state_dict({name: loaded[place] for name, place in places.items()}, assign=True)
     return model.eval()
 
 

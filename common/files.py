@@ -55,8 +55,9 @@ def write(path: Path, content: bytes | memoryview) -> None:
 @contextmanager
 def damage_named(path: Path, *symptoms: type[Exception]) -> Iterator[None]:
     """Around the one call that parses a file. Any other error is a bug, and is left to show."""
+    symptoms = (OSError, *symptoms)
     try:
         yield
-    except (OSError, *symptoms) as error:
+    except symptoms as error:
         reason = first_line(error)[:80]
         raise HeedError(f"{path} is damaged ({reason}); restore it from a copy") from None

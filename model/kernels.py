@@ -53,7 +53,7 @@ def sees_all_earlier(config: ModelConfig, _: Variant, length: int, device: torch
     positions = torch.arange(length, device=device, dtype=torch.int32)
     return all(
         torch.equal(visible(config, rows, positions), positions <= rows)
-        for rows in positions[:, None].split(256)
+        for rows in positions[:, None].split(BLOCK)
     )
 
 

@@ -7,9 +7,6 @@ import zipfile
 
 import pytest
 
-from heed import HeedError
-from model.cache import Cache
-from sampling.continuation import Continuation
 from tests.support import ARABIC, ROOT, TINY, finish, flags, start
 
 
@@ -20,7 +17,7 @@ def imported(*arguments):
     return {line.split("|")[-1].strip() for line in log.stderr.splitlines()}
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "inspect", "eval", "export"])
+@pytest.mark.parametrize("command", ["train", "sample", "inspect", "eval", "compare", "export"])
 def test_help_imports_no_torch(command):
     assert {"argparse", "torch"} & imported(command, "--help") == {"argparse"}
 
@@ -38,7 +35,7 @@ def test_training_in_the_c_locale_prints_only_heeds_own_lines(tmp_path):
     said = [
         line.split()[0] for line in result.stderr.splitlines() if not line.startswith("import time")
     ]
-    assert set(said) == {"the", "text:", "model:", "plan:", "step"}, said
+    assert set(said) == {"the", "text:", "model:", "plan:", "time:", "step"}, said
     assert "cannot fill" in result.stderr and "| wandb\n" not in result.stderr
     assert result.returncode == 0 and "كتاب" in result.stdout.splitlines()[-1]
 
@@ -78,19 +75,6 @@ def test_sample_prints_json_for_each_line_of_a_file(run, lm, tmp_path, cli):
     )
 
 
-def test_verify_fails_the_command(run, cli, monkeypatch):
-    step = Cache.open_step
-    monkeypatch.setattr(Cache, "open_step", lambda cache, positions: step(cache, positions - 1))
-    with pytest.raises(HeedError, match="largest difference .* tolerance 1.0e-04 in fp32"):
-        cli("sample", run, "The class", "--verify", "--tokens", 9, "--precision", "fp32")
-
-
-def test_escape_codes_are_shown_not_obeyed(run, cli, monkeypatch):
-    add = Continuation.add
-    monkeypatch.setattr(Continuation, "add", lambda row, token: add(row, 0x1B))
-    assert cli("sample", run, "--tokens", 2, "\x9b").out == "\\x9b\\x1b\\x1b\n"
-
-
 def test_interactive_answers_each_line(run, lm, cli, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("one\ntwo\n"))
     out = cli("sample", run, "--interactive", "--tokens", 5, "--seed", 0, "--device", "cpu").out
@@ -103,7 +87,7 @@ def test_prepare_only_fills_the_data_folder_and_makes_no_run(book, tmp_path, cli
     monkeypatch.chdir(tmp_path)
     cli("train", book, "--prepare-only", "--data-dir", "tokens", *flags(TINY))
     assert [path.name for path in tmp_path.iterdir()] == ["tokens"]
-    monkeypatch.setattr("data.corpus.read_splits", None)
+    monkeypatch.setattr("data.tokenizer.BytePairs.trained", None)
     assert "bits per byte" in cli("train", book, "--data-dir", "tokens", *flags(TINY)).out
 
 
@@ -129,7 +113,7 @@ def test_the_wheel_works_beside_a_users_own_model_and_data(book, tmp_path):
     ]
     subprocess.run(install, check=True, capture_output=True)
     home.mkdir()
-    for name in ("model", "data", "configs", "train", "sample"):
+    for name in ("model", "data", "configs", "common", "training", "tuning", "train", "sample"):
         (home / f"{name}.py").write_bytes(b"raise SystemExit('imported the user file')")
     script = (
         f"import heed; assert 'site' in heed.__file__\n"

@@ -56,7 +56,7 @@ def prepare_corpus(
     tokenizer: Tokenizer | str | None = None if options.tokenizer == "bpe" else options.tokenizer
     if request.vocabulary:
         tokenizer = Run(request.vocabulary).tokenizer()
-    if base:
+    if base and not resumed:
         tokenizer = base.tokenizer
     parent = (
         read_record(Path(request.init)) if request.init and is_run(Path(request.init)) else None

@@ -180,12 +180,11 @@ def fit(module: Any, run: Run, device: torch.device, wandb: Logger | None) -> No
     settings, parts = module.settings, module.parts
     with ExitStack() as cleanup, surroundings(device), tuned(device, bool(settings.compile)):
         signals = Signals(cleanup)
-        ours = [FollowRankZero(), Clock(), signals, Recorder(run, signals, cleanup)]
+        callbacks = [FollowRankZero(), Clock(), signals, *as_list(parts.callbacks)]
+        callbacks.append(Recorder(run, signals, cleanup))  # last, to see if another stops the run
         loggers = as_list(parts.logger) + as_list(wandb)
         try:
-            make_trainer(settings, device, parts, ours + as_list(parts.callbacks), loggers).fit(
-                module
-            )
+            make_trainer(settings, device, parts, callbacks, loggers).fit(module)
         except SIGTERMException:  # before the first step; Lightning would exit with 0
             raise SystemExit(128 + signal.SIGTERM) from None
         except SystemExit as ending:  # likewise for Ctrl-C, which it then ignores for good

@@ -1,6 +1,7 @@
 """The training loss as one graph: compiled where that pays, or else captured for a GPU."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +85,9 @@ class Captured:
         try:
             with torch.autocast(kind, enabled=False):  # the backward pass is captured in here too
                 samples = inputs.clone(), targets.clone()
-                graph = torch.cuda.make_graphed_callables(Step(), samples, allow_unused_input=True)
+                graph: Any = torch.cuda.make_graphed_callables(
+                    Step(), samples, allow_unused_input=True
+                )
         except RuntimeError as error:
             notice(f"capturing a CUDA graph failed, so training runs without: {first_line(error)}")
             return Step()

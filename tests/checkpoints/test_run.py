@@ -1,13 +1,14 @@
 import json
 import math
 import os
+import re
 import shutil
 
 import pytest
 import torch
 
 import heed
-from checkpoints.run import Run
+from checkpoints.run import Run, read_tensors
 from heed import HeedError
 from model.gpt import FeedForward
 from tests.support import ROOT, TINY, logged
@@ -70,8 +71,8 @@ def test_a_truncated_file_is_named(copy, name):
 
 def test_a_newer_format_is_refused(copy):
     config = copy / "config.yaml"
-    config.write_bytes(config.read_bytes().replace(b"heed_format: 1", b"heed_format: 2"))
-    with pytest.raises(HeedError, match="format 2 .* upgrade"):
+    config.write_bytes(config.read_bytes().replace(b"heed_format: 2", b"heed_format: 3"))
+    with pytest.raises(HeedError, match="format 3 .* upgrade"):
         heed.load(copy)
 
 
@@ -109,9 +110,36 @@ def test_a_format_1_run_opens_whole(tmp_path, cli):
     )
     for name in Run(old / "run").checkpoints().values():
         assert not cli("eval", old / "run", old / "text.txt", "--step", name["step"]).err
-    assert "bits per byte" in cli("inspect", old / "run", "--history").out
-    assert "change in loss" in cli("inspect", old / "run", "--ablate").out
+    assert "5.953" in cli("inspect", old / "run", "--history").out
+    assert (
+        len(re.findall(r"0\.[01] +[+-]0\.\d{4}", cli("inspect", old / "run", "--ablate").out)) == 2
+    )
     assert (
         "resuming at step 2,"
         in cli("train", old / "text.txt", "--resume", "--out", old / "run", "--steps", 4).err
     )
+    # What the first release reaches from the same files.
+    assert logged(old / "run", "val_loss")[4] == pytest.approx(5.528167176035653, abs=1e-5)
+    lm = heed.train(old / "text.txt", out=old / "run", resume=True, steps=5)  # now in format 2
+    assert lm.run.settings().recipe == 1 and max(logged(old / "run", "loss")) == 5
+
+
+def test_the_vocabulary_of_another_run_is_refused(copy):
+    vocabulary = json.loads((copy / "vocabulary.json").read_bytes())
+    *_, one, other = ranks = vocabulary["ranks"]
+    ranks[one], ranks[other] = ranks[other], ranks[one]
+    (copy / "vocabulary.json").write_bytes(json.dumps(vocabulary).encode())
+    with pytest.raises(HeedError, match="not this run's vocabulary"):
+        heed.load(copy)
+
+
+def test_a_run_holds_none_of_its_text(run, book):
+    assert list(read_tensors(run / "text.safetensors")) == ["counts"]
+    text, content = book.read_bytes(), b"".join(path.read_bytes() for path in run.glob("*.*"))
+    assert not any(text[at : at + 80] in content for at in range(0, len(text) - 80, 200))
+
+
+def test_a_bug_of_ours_is_not_called_a_damaged_file(run, monkeypatch):
+    monkeypatch.setattr("checkpoints.run.safe_open", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        heed.load(run)

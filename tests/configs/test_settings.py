@@ -1,7 +1,13 @@
+import dataclasses
+
+import numpy as np
 import pytest
 
 import heed
-from configs.plan import LARGE_GPU, Hardware, parameters, plan, vocabulary
+from common.machine import Hardware
+from common.options import flatten
+from configs.commands import sample_flags
+from configs.plan import LARGE_GPU, Tokens, parameters, plan, vocabulary
 from configs.resolve import read_request
 from configs.settings import ModelConfig
 from configs.stored import PRESETS, read_config
@@ -48,7 +54,7 @@ def test_flags_override_a_file(tmp_path):
     file.write_bytes(
         "\ufefflr: 6e-4\r\nsteps: 5\r\nmodel: {layers: 3, attention: window, window: 8}".encode()
     )
-    request = read_request({"minutes": 1.0, "model.attention": "linear"}, str(file))
+    request = read_request({"minutes": 1.0, "model.attention": "linear"}, str(file), None, False)
     assert request.choices == {
         "lr": 6e-4,
         "minutes": 1.0,
@@ -62,7 +68,7 @@ def test_flags_override_a_file(tmp_path):
     [
         (b"model: {layer: 3}", "did you mean model.layers"),
         (b"steps: 1.5", "whole"),
-        (b"a: [", "line 1"),
+        (b"a: 1\nb: ]", "line 2"),
         (b"- 1", "name: value"),
     ],
 )
@@ -82,7 +88,8 @@ def test_the_plan_counts_parameters_as_the_model_does(seed):
 def test_more_text_or_time_never_plans_a_smaller_model(hardware):
     sizes, budgets = (5e4, 1e6, 4e7, 1e10), (0.15, 1.0, 10.0, 600.0)
     plans = [
-        [plan({"minutes": m}, hardware, int(s), int(s / 3), 5000) for m in budgets] for s in sizes
+        [plan({"minutes": m}, hardware, Tokens(int(s), 256, int(s / 3), 5000)) for m in budgets]
+        for s in sizes
     ]
     counts = [[parameters(settings.model) for settings in row] for row in plans]
     assert all(list(line) == sorted(line) for line in [*counts, *zip(*counts, strict=True)])
@@ -95,7 +102,9 @@ def test_more_text_or_time_never_plans_a_smaller_model(hardware):
     "choice", [{"heads": 6}, {"heads": 3}, {"kv_heads": 3}, {"width": 100}, {"width": 384}]
 )
 def test_the_plan_fits_itself_around_one_choice(choice):
-    model = plan({f"model.{name}": value for name, value in choice.items()}, Hardware()).model
+    model = plan(
+        {f"model.{name}": value for name, value in choice.items()}, Hardware(), Tokens()
+    ).model
     assert all(getattr(model, name) == value for name, value in choice.items())
 
 
@@ -111,7 +120,7 @@ def test_precision_follows_the_hardware():
         Hardware("cuda", cores=40),
         Hardware("mps"),
     ]
-    assert [plan({}, machine).precision for machine in machines] == [
+    assert [plan({}, machine, Tokens()).precision for machine in machines] == [
         "fp32",
         "bf16",
         "bf16",
@@ -122,8 +131,13 @@ def test_precision_follows_the_hardware():
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_every_preset_has_a_plan_at_full_size(preset):
-    settings = plan(read_config(preset) | {"model.vocab": 50257}, LARGE_GPU, 10**10, 10**9, 10**5)
-    assert 1 <= settings.micro_batch <= settings.batch
+    settings = plan(
+        read_config(preset) | {"model.vocab": 50257}, LARGE_GPU, Tokens(10**10, 50257, 10**9, 10**5)
+    )
+    wanted = read_config(preset)
+    assert all(flatten(vars(settings))[name] == value for name, value in wanted.items())
+    logits = 4 * settings.micro_batch * settings.model.context * 50257
+    assert logits + 16 * parameters(settings.model) < LARGE_GPU.memory
     if preset == "fineweb-124m":
         assert parameters(settings.model) == pytest.approx(124e6, rel=0.01) and settings.compile
         assert settings.micro_batch < settings.batch
@@ -131,3 +145,15 @@ def test_every_preset_has_a_plan_at_full_size(preset):
 
 def test_nanogpts_shape_has_nanogpts_size():
     assert parameters(ModelConfig(6, 384, 6, vocab=257)) == pytest.approx(10.7e6, rel=0.05)
+
+
+def test_python_takes_a_model_config_numpy_integers_and_lists_of_paths(book, tmp_path):
+    shape = ModelConfig(layers=1, width=16, heads=2, context=16, attention="sparse")
+    lm = heed.train([book], out=tmp_path, model=shape, steps=np.int64(2), lr=np.float32(0.5))
+    assert lm.model.config == dataclasses.replace(shape, vocab=lm.tokenizer.size)
+    assert (lm.run.settings().steps, lm.run.settings().lr) == (2, 0.5)
+
+
+def test_a_stop_string_is_read_as_people_type_it_in_a_shell():
+    options = sample_flags(["run", "--stop", r"\n", "--stop", r"a\\n\q", "--top-k", "0"])["options"]
+    assert options.stop == ("\n", r"a\n\q") and options.top_k == 0

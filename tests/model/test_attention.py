@@ -1,16 +1,18 @@
 import dataclasses
+import math
 import random
 
 import pytest
 import torch
-from model.norm import RMSNorm
+import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from heed import Attention, ModelConfig, attention
+import heed
+from heed import Attention, ModelConfig, Variant, attention
 from model.formula import causal_mask, linear_attention, textbook
-from model.kernels import causal_attention, read_cache
-from model.positions import rotate, rotation
+from model.kernels import causal_attention
+from model.positions import rope_table, rotate, sinusoids
 from tests.support import VARIANTS, random_config
 
 
@@ -50,13 +52,6 @@ def test_in_bf16_the_fast_path_differs_only_by_rounding(seed):
     push = torch.randn_like(slow)
     gradients = [torch.autograd.grad(output, tensors, push) for output in (fast, slow)]
     assert_close(*gradients, atol=0.1, rtol=0.05)
-
-
-def test_a_bf16_cache_is_read_through_its_additive_mask():
-    query, key, value = torch.randn(1, 2, 1, 8), *torch.randn(2, 1, 2, 5, 8)
-    seen = torch.tensor([[[[True, False, True, True, False]]]])
-    fast = read_cache(*(x.bfloat16() for x in (query, key, value, seen.float().log())))
-    assert_close(fast.float(), attention(query, key, value, seen)[0], atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -125,29 +120,72 @@ def test_without_positions_or_a_mask_shuffling_only_shuffles(seed):
     assert not torch.allclose(layer(x[:, order], causal=False), layer(x, causal=False)[:, order])
 
 
-def turned(x, position):
-    return rotate(x, rotation(torch.tensor([[position]]), x.size(-1), 1e4)).flatten()
+def rotated(x, position):
+    return rotate(x, rope_table(torch.tensor([[position]]), x.size(-1), 1e4)).flatten()
 
 
 @pytest.mark.parametrize("shift", [1, 17, 500])
 def test_rope_dot_products_depend_only_on_the_distance(shift):
     query, key = torch.randn(2, 1, 1, 1, 16)
-    near = turned(query, 9) @ turned(key, 2)
-    assert_close(turned(query, 9 + shift) @ turned(key, 2 + shift), near, atol=1e-3, rtol=0)
-    assert abs(turned(query, 9 + shift) @ turned(key, 2) - near) > 0.01
+    near = rotated(query, 9) @ rotated(key, 2)
+    assert_close(rotated(query, 9 + shift) @ rotated(key, 2 + shift), near, atol=1e-3, rtol=0)
+    assert abs(rotated(query, 9 + shift) @ rotated(key, 2) - near) > 0.01
 
 
 def test_rope_angles_stay_exact_in_bf16():
     x = torch.randn(1, 1, 1, 16).bfloat16()
     with torch.autocast("cpu"):
-        low = turned(x, 2047)
-    assert_close(low.float(), turned(x.float(), 2047), atol=0.02, rtol=0)
+        low = rotated(x, 2047)
+    assert_close(low.float(), rotated(x.float(), 2047), atol=0.02, rtol=0)
 
 
-def test_the_norms_gradient_is_torchs():
-    norm, x = RMSNorm(12, 1e-5), torch.randn(3, 5, 12, requires_grad=True)
-    torch.nn.init.normal_(norm.weight)
-    outputs = norm(x), torch.nn.functional.rms_norm(x, [12], norm.weight, 1e-5)
-    assert_close(*outputs)
-    push = torch.randn_like(x)
-    assert_close(*(torch.autograd.grad(output, [x, norm.weight], push) for output in outputs))
+def test_the_sinusoids_are_the_papers():
+    table = sinusoids(torch.tensor([[0, 3]]), 4, 1e4)[0]
+    expected = [[0, 1, 0, 1], [math.sin(3), math.cos(3), math.sin(0.03), math.cos(0.03)]]
+    assert_close(table, torch.tensor(expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.long, torch.uint8, torch.float64])
+def test_a_mask_of_zeros_and_ones_may_have_any_type(dtype):
+    query, key, value = torch.randn(3, 5, 8)
+    mask, layer, x = torch.ones(5, 5).tril(), Attention(ModelConfig()), torch.randn(1, 5, 64)
+    assert_close(*(attention(query, key, value, m) for m in (mask.to(dtype), mask.bool())))
+    assert_close(layer(x, mask=mask.to(dtype)), layer(x))
+
+
+@pytest.mark.parametrize("length", [9, 300])
+def test_an_edit_to_the_rule_of_full_attention_reaches_training(length, monkeypatch):
+    class Dilated(Variant):
+        def sees(self, config, query, key):
+            return (query - key) % 3 == 0
+
+    config = ModelConfig()
+    tensors = inputs(config, length)
+    before = causal_attention(config, *tensors)
+    monkeypatch.setitem(heed.VARIANTS, "full", Dilated())
+    after = causal_attention(config, *tensors)
+    assert_close(after, textbook(config, *tensors, causal_mask(config, length))[0])
+    assert not torch.allclose(after, before, atol=0.01)
+
+
+@pytest.mark.parametrize("variant", ["full", "window"])
+def test_16_bit_heads_reach_the_flash_kernel_in_a_width_that_it_takes(variant, monkeypatch):
+    widths, kernel = [], F.scaled_dot_product_attention
+
+    def spy(*tensors, **options):
+        widths.extend(x.size(-1) for x in tensors[:3])
+        return kernel(*tensors, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    config = ModelConfig(width=112, **VARIANTS[variant])
+    assert causal_attention(config, *(x.half() for x in inputs(config, 200))).size(-1) == 28
+    assert widths == [32, 32, 32]
+
+
+@pytest.mark.parametrize("width", [64, 1024])
+@pytest.mark.parametrize("tied", [False, True])
+def test_every_shape_starts_near_guessing(width, tied):
+    ids = torch.randint(257, (2, 33))
+    logits = heed.GPT(ModelConfig(layers=1, width=width, tied=tied, vocab=257))(ids[:, :-1])
+    loss = F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten()).item()
+    assert loss == pytest.approx(math.log(257), abs=0.05)

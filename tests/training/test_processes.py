@@ -48,9 +48,11 @@ def test_a_killed_run_resumes_from_anywhere_to_the_same_bits(book, tmp_path):
 
 @linux
 def test_two_ranks_match_one_stop_together_and_resume_as_one(book, tmp_path):
-    settings, run = TINY | {"steps": 150, "save_every": 10}, tmp_path / "runs" / "book"
+    """As under sbatch with no srun, which sets SLURM's variables but starts no ranks."""
+    settings, run = TINY | {"steps": 150, "eval_every": 10}, tmp_path / "runs" / "book"
     heed.train(book, out=tmp_path / "one", **settings)
-    process = start("train", book, "--devices", 2, *flags(settings), env=LOOPBACK, cwd=tmp_path)
+    sbatch = LOOPBACK | {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_PROCID": "0"}
+    process = start("train", book, "--devices", 2, *flags(settings), env=sbatch, cwd=tmp_path)
     wait_for_step(process, run, 20)
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_bytes().split()
     os.kill(int(children[0]), signal.SIGTERM)  # to rank 1 alone
@@ -58,16 +60,43 @@ def test_two_ranks_match_one_stop_together_and_resume_as_one(book, tmp_path):
     assert result.returncode == 143 and result.stderr.count("plan:") == 1, result.stderr
     assert list(run.parent.iterdir()) == [run]
     heed.train(out=run, resume=True, devices=1)
+    scores = [logged(folder, "val_loss")[10] for folder in (tmp_path / "one", run)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)  # the ranks shared the validation
     one, two = logged(tmp_path / "one", "loss"), logged(run, "loss")
     assert two[20] == pytest.approx(one[20], abs=1e-4) and two[150] == pytest.approx(
         one[150], abs=0.03
     )
 
 
-def test_two_torchrun_nodes_finish_a_run(book, tmp_path):
+@pytest.fixture
+def port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def test_two_srun_tasks_finish_a_run(book, tmp_path, port):
+    env = LOOPBACK | {"MASTER_PORT": str(port), "SLURM_NODEID": "0", "SLURM_JOB_NAME": "heed"}
+    env |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+    tasks = [
+        start(
+            "train",
+            book,
+            "--out",
+            tmp_path,
+            *flags(TINY),
+            env=env | {"SLURM_PROCID": n, "SLURM_LOCALID": n},
+        )
+        for n in "01"
+    ]
+    first, second = (finish(task) for task in tasks)
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), (
+        first.stderr + second.stderr
+    )
+    assert json.loads((tmp_path / "summary.json").read_bytes())["devices"] == 2
+
+
+def test_two_torchrun_nodes_finish_a_run(book, tmp_path, port):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     train = [
@@ -114,6 +143,22 @@ def test_wandb_offline_keeps_its_id_on_resume(book, tmp_path, monkeypatch):
         "kv_heads",
     ):
         assert word.encode() in content
+
+
+def test_a_diverged_run_soptionss_as_failed_in_wandb(book, tmp_path, monkeypatch):
+    import wandb
+
+    codes, close = [], wandb.Run.finish
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setattr(
+        wandb.Run, "finish", lambda run, **options: codes.append(options) or close(run, **options)
+    )
+    try:
+        with pytest.raises(heed.HeedError, match="diverged"):
+            heed.train(book, out=tmp_path, wandb=True, lr=1e4, **TINY)
+    finally:
+        wandb.teardown()
+    assert codes[0] == {"exit_code": 1}
 
 
 def test_wandb_without_a_login_says_what_to_do(book, tmp_path):

@@ -1,21 +1,27 @@
+import dataclasses
 import errno
 import json
+import logging
 import os
+import random
+import re
 import shutil
 import signal
 import time
 
-import model.training.module
+import numpy as np
 import pytest
 import torch
 
 import heed
+import train
 from checkpoints.run import Run
+from configs.resolve import Request
 from configs.stored import PRESETS, read_config, read_record
 from heed import HeedError
 from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
 from training.claim import claim
-from training.optimizer import orthogonalise
+from training.schedule import Schedule
 
 
 def test_training_learns(run):
@@ -31,7 +37,7 @@ def test_every_variant_goes_through_every_command(variant, book, tmp_path, cli):
     )
     assert "cache verified" in cli("sample", tmp_path, "The", "--verify", "--tokens", 110).err
     assert json.loads(cli("eval", tmp_path, book, "--json").out)["loss"] < 5.7
-    assert "induction" in cli("inspect", tmp_path).out
+    assert len(re.findall(r"^ *[01]\.[0-3] .* \d\.\d\d", cli("inspect", tmp_path).out, re.M)) == 8
 
 
 def test_the_seed_fixes_the_weights_and_evaluation_does_not_touch_them(book, tmp_path):
@@ -86,7 +92,7 @@ def test_resuming_finds_the_run_its_tokens_and_its_device(book, tmp_path, monkey
         stop_at(patch, 5, signal.SIGINT)
         heed.train(book, out="~/run", **TINY)
     before = read_record(tmp_path / "run")
-    monkeypatch.setattr("data.corpus.fill", None)
+    monkeypatch.setattr("data.tokenizer.BytePairs.trained", None)
     heed.train(book, out="~/run", resume=True, steps=5)  # ends it where it stands
     before["settings"]["steps"] = 5
     assert read_record(tmp_path / "run") == before
@@ -95,13 +101,13 @@ def test_resuming_finds_the_run_its_tokens_and_its_device(book, tmp_path, monkey
 
 def test_a_timed_run_goes_on_with_the_time_it_has_left(book, tmp_path, monkeypatch):
     """On a clock that moves one second for each batch."""
-    clock, loss = [0], model.training.module.next_token_loss
+    clock, loss = [0], train.next_token_loss
 
     def slow(*arguments):
         clock[0] += 1
         return loss(*arguments)
 
-    monkeypatch.setattr(model.training.module, "next_token_loss", slow)
+    monkeypatch.setattr(train, "next_token_loss", slow)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         stop_at(patch, 20, signal.SIGINT)
@@ -114,13 +120,13 @@ def test_a_timed_run_goes_on_with_the_time_it_has_left(book, tmp_path, monkeypat
 
 
 def test_a_slow_first_step_does_not_end_a_timed_run(book, tmp_path, monkeypatch):
-    clock, loss = [0], model.training.module.next_token_loss
+    clock, loss = [0], train.next_token_loss
 
     def warming_up(*arguments):
         clock[0] += 1 if clock[0] else 25
         return loss(*arguments)
 
-    monkeypatch.setattr(model.training.module, "next_token_loss", warming_up)
+    monkeypatch.setattr(train, "next_token_loss", warming_up)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     heed.train(book, out=tmp_path, **TINY | {"steps": None, "minutes": 1})
     assert 55 <= clock[0] <= 60
@@ -161,7 +167,7 @@ def test_a_budget_that_the_text_cannot_use_ends_early(book, tmp_path, cli):
 @pytest.mark.parametrize(
     ("change", "named"),
     [({"model.width": 64}, "--model.width"), ({"tokenizer": "bytes"}, "--tokenizer"),
-     ({"max_bytes": 9000}, "corpus"), ({"steps": 5}, "already at step 120")],
+     ({"max_bytes": 9000}, "corpus.*--init"), ({"steps": 5}, "already at step 120")],
 )  # fmt: skip
 def test_a_resume_that_would_change_the_run_is_refused(change, named, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
@@ -183,7 +189,7 @@ def test_nothing_is_overwritten(run, book, tmp_path):
 
 
 def test_two_commands_cannot_write_one_run(book, tmp_path):
-    with claim(tmp_path, False, False), pytest.raises(HeedError, match="another command"):
+    with claim(tmp_path, Request({}, {})), pytest.raises(HeedError, match="another command"):
         heed.train(book, out=tmp_path, **TINY)
 
 
@@ -215,7 +221,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(book, tmp_path, monkeypatc
 
 
 def test_running_out_of_memory_names_the_setting(book, tmp_path, monkeypatch):
-    monkeypatch.setattr(model.training.module, "next_token_loss", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr(train, "next_token_loss", lambda *_: torch.empty(2**58))
     with pytest.raises(HeedError, match="out of memory.*--micro-batch"):
         heed.train(book, out=tmp_path, **TINY)
 
@@ -264,10 +270,42 @@ def test_bf16_training_follows_fp32(variant, book, tmp_path, monkeypatch):
     assert low == pytest.approx(full, abs=0.05) and low != full
 
 
-@pytest.mark.parametrize("shape", [(32, 96), (96, 32)])
-def test_muon_points_where_the_exact_orthogonalisation_does(shape):
-    matrices = torch.randn(3, *shape) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
-    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    result = orthogonalise(matrices)
-    assert torch.cosine_similarity(result.flatten(1), (left @ right).flatten(1)).min() > 0.95
-    assert torch.linalg.svdvals(result).min() > 0.5 and torch.linalg.svdvals(result).max() < 1.5
+def test_a_run_without_its_state_is_not_started_again(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    (copy / "state.pt").unlink()
+    before = {path: path.read_bytes() for path in copy.rglob("*.*")}
+    with pytest.raises(HeedError, match="state.pt is gone.*--init"):
+        heed.train(out=copy, resume=True)
+    assert before == {path: path.read_bytes() for path in copy.rglob("*.*")}
+
+
+def test_a_budget_that_is_already_spent_is_refused_with_the_one_that_extends_it(run, tmp_path):
+    copy = Run(shutil.copytree(run, tmp_path / "copy"))
+    copy.save_state(copy.load_state() | {"seconds": 107.0})
+    with pytest.raises(HeedError, match=r"already used 1\d\d s.*--minutes [23]\.\d"):
+        heed.train(out=copy.folder, resume=True, minutes=1)
+    assert copy.settings().minutes is None
+
+
+def test_compiling_does_not_count_as_training(run):
+    settings = dataclasses.replace(Run(run).settings(), minutes=2, steps=10**6)
+    schedule = Schedule(settings, {}, time.monotonic())
+    schedule.advance(66, 60)
+    schedule.advance(67, 1)
+    assert 0 < schedule.progress < 0.03
+
+
+def test_training_leaves_the_callers_random_state_and_log_levels(book, tmp_path):
+    def state():
+        levels = [logging.getLogger(f"lightning.{name}").level for name in ("pytorch", "fabric")]
+        return (
+            torch.get_rng_state().tolist(),
+            np.random.get_state()[1].tolist(),
+            random.getstate(),
+            levels,
+        )
+
+    torch.manual_seed(123)
+    before = state()
+    heed.train(book, out=tmp_path, **TINY | {"model.dropout": 0.1})
+    assert state() == before

@@ -1,0 +1,104 @@
+"""What a researcher brings: a network, an optimizer, callbacks and a logger."""
+
+import csv
+import json
+import math
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+
+import heed
+from checkpoints.run import Run
+from heed import HeedError
+from tests.support import TINY, logged, same_weights
+
+
+class Capped(heed.GPT):
+    """Logits within 0.01 of zero can hardly beat guessing."""
+
+    def forward(self, *arguments, **options):
+        return 0.01 * super().forward(*arguments, **options).tanh()
+
+
+class Extended(heed.GPT):
+    def __init__(self, config):
+        super().__init__(config)
+        self.blocks[0].unused = nn.Linear(config.width, config.width, bias=False)
+        self.blocks[1].feed_forward.up.requires_grad_(False)
+        self.register_buffer("bias", torch.randn(config.vocab))
+        self.register_buffer("scale", torch.tensor(0.5), persistent=False)
+
+    def forward(self, *arguments, **options):
+        return super().forward(*arguments, **options) * self.scale + self.bias
+
+
+def test_an_edit_to_forward_is_trained_validated_scored_ablated_and_sampled(book, tmp_path):
+    lm = heed.train(book, out=tmp_path, network=Capped, **TINY | {"steps": 30})
+    losses = [logged(tmp_path, key)[30] for key in ("loss", "val_loss")]
+    losses += [lm.evaluate(book).loss, lm.ablate("The class is a class")[0]]
+    assert losses == pytest.approx([math.log(400)] * 4, abs=0.021)
+    assert lm.generate("The", tokens=5, verify=True, ignore_end=True)
+    assert heed.check(network=Capped) < 1e-4
+
+
+def test_buffers_and_frozen_and_unused_parameters_are_kept_and_counted(book, tmp_path, capsys):
+    last = heed.train(book, out=tmp_path, network=Extended, **TINY).model
+    count = sum(weight.numel() for weight in last.parameters())
+    assert json.loads((tmp_path / "summary.json").read_bytes())["parameters"] == count
+    said = capsys.readouterr().err
+    assert f"{count:,} parameters" in said and "changed" not in said
+    first = heed.load(tmp_path, step=0, network=Extended).model.state_dict()
+    same = {name for name, x in last.state_dict().items() if torch.equal(x, first[name])}
+    assert same == {"bias", "blocks.0.unused.weight", "blocks.1.feed_forward.up.weight"}
+    assert torch.equal(last.bias, Run(tmp_path).load_state()["model"]["bias"])
+
+    for refused in (
+        lambda: heed.load(tmp_path),
+        lambda: heed.train(out=tmp_path, resume=True),
+        lambda: heed.train(book, init=tmp_path, out=tmp_path / "tuned"),
+    ):
+        with pytest.raises(HeedError, match="Extended.* network="):
+            refused()
+    heed.train(out=tmp_path, resume=True, steps=14, network=Extended)
+    assert max(logged(tmp_path, "loss")) == 14
+
+
+def test_the_schedule_scales_a_users_optimizer_which_resumes(book, tmp_path):
+    class Stop(EarlyStopping):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop |= trainer.global_step == 17
+
+    def adamw(model):
+        return torch.optim.AdamW(model.parameters(), 3e-3)
+
+    settings = TINY | {"steps": 30, "optimizer": adamw}
+    heed.train(book, out=tmp_path / "whole", **settings)
+    rates = logged(tmp_path / "whole", "lr")
+    assert max(rates.values()) == 3e-3 and rates[30] < 3e-4
+    heed.train(book, out=tmp_path / "parts", callbacks=[Stop("val_loss")], **settings)
+    with pytest.raises(HeedError, match="optimizer="):
+        heed.train(out=tmp_path / "parts", resume=True)
+    heed.train(out=tmp_path / "parts", resume=True, optimizer=adamw)
+    assert 17 in logged(tmp_path / "parts", "val_loss")
+    assert same_weights(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_lightnings_callbacks_and_loggers_work_and_leave_a_whole_run(run, book, tmp_path):
+    callbacks = [
+        EarlyStopping("val_loss", min_delta=9, patience=1),
+        ModelCheckpoint(tmp_path / "theirs"),
+    ]
+    logger, out = CSVLogger(tmp_path / "logs"), tmp_path / "run"
+    settings = TINY | {"steps": 500, "eval_every": 10, "micro_batch": 4}
+    heed.train(book, out=out, callbacks=callbacks, logger=logger, **settings)
+    assert json.loads((out / "summary.json").read_bytes())["steps"] == 20
+    assert {path.name for path in out.iterdir()} == {path.name for path in run.iterdir()}
+    assert "step-000020" in Run(out).checkpoints() and list((tmp_path / "theirs").iterdir())
+    with open(f"{logger.log_dir}/metrics.csv", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    for key in ("loss", "val_loss"):
+        theirs = {int(row["step"]): float(row[key]) for row in rows if row[key]}
+        assert theirs == pytest.approx({step: logged(out, key)[step] for step in (10, 20)})
