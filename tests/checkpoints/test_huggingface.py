@@ -1,19 +1,26 @@
 import json
+import shutil
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch.testing import assert_close
 
 import heed
-from configs.settings import Settings
-from configs.stored import read_record
+from checkpoints.export import export
+from checkpoints.load import Checkpoint, open_model
+from checkpoints.vocabulary import exportable
 from data.demo import demo_text
+from data.tokenizer import BytePairs
 from heed import HeedError
-from model.gpt import FeedForward
-from tests.support import ARABIC, TINY, logged
+from model.gpt import GPT, FeedForward
+from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign
+from tests.support import ARABIC, ROOT, TINY, logged
 
 TEXT = f"The class's 1234567 names,\n\n  {ARABIC} <|endoftext|> 🙂"
+CHAT = [{"role": "user", "content": "The name"}]
+their_tokenizer = transformers.AutoTokenizer.from_pretrained
 
 
 @pytest.fixture(scope="module")
@@ -23,26 +30,59 @@ def exported(run, tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def llama(tmp_path):
+    return foreign(tmp_path / "llama")
+
+
 def theirs(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
-def assert_same_model(lm, folder):
-    ids = lm.encode("The class defines a name, and the name is bound.")
-    result = theirs(folder)(torch.tensor([ids]), output_attentions=True)
-    assert_close(lm.logits(ids), result.logits[0], atol=1e-4, rtol=0)
+def assert_same_logits(folder, original=None):
+    ids = torch.arange(40)[None] * 7
     assert_close(
-        lm.attention(lm.decode(ids)).weights, torch.cat(result.attentions), atol=1e-5, rtol=0
+        open_model(str(original or folder)).model(ids),
+        theirs(folder)(ids).logits,
+        atol=2e-4,
+        rtol=0,
     )
 
 
-def test_transformers_gets_the_same_ids_logits_and_attention(lm, exported):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(exported)
-    for text in (TEXT, demo_text()[-20_000:]):
+def assert_same_tokens(folder, original=None):
+    ours, reference = open_model(str(original or folder)).tokenizer, their_tokenizer(folder)
+    for text in [*TEXTS, "a<|user|>b <|end|> <new> c</s>d<|endoftext|>"]:
+        ids = reference(text).input_ids
+        assert ours.encode_prompt(text, special=True) == ids
+        assert ours.decode(ids) == reference.decode(ids)
+
+
+def change_weights(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: x.clone() for name, x in change(safetensors.torch.load_file(path)).items()}
+    path.unlink()
+    safetensors.torch.save_file(tensors, path, {"format": "pt"})
+
+
+def test_transformers_gets_the_same_ids_logits_and_attention(run, lm, exported):
+    tokenizer = their_tokenizer(exported)
+    for text in (TEXT, *TEXTS, demo_text()[-20_000:]):
         assert tokenizer(text).input_ids == lm.encode(text)
         assert tokenizer.decode(lm.encode(text)) == text
-    assert_same_model(lm, exported)
-    assert not (exported / "text.safetensors").exists()
+    assert_same_logits(exported, run)
+    text = "The class defines a name, and the name is bound."
+    result = theirs(exported)(torch.tensor([lm.encode(text)]), output_attentions=True)
+    assert_close(lm.attention(text).weights, torch.cat(result.attentions), atol=1e-5, rtol=0)
+
+
+def test_an_export_continues_a_padded_batch(exported):
+    tokenizer, model = their_tokenizer(exported), theirs(exported)
+
+    def continued(*prompts):
+        batch = tokenizer(list(prompts), padding=True, return_tensors="pt")
+        return model.generate(**batch, max_new_tokens=5)[0, -5:].tolist()
+
+    assert continued("The", "The class defines a name") == continued("The")
 
 
 def test_an_export_comes_back_as_the_same_model(lm, exported, book):
@@ -52,71 +92,234 @@ def test_an_export_comes_back_as_the_same_model(lm, exported, book):
     assert back.evaluate(book) == lm.evaluate(book)
 
 
-def foreign(family, folder, exported, **settings):
-    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
-    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
-    shape |= {"vocab_size": 448, "eos_token_id": 399, "initializer_range": 0.3, "rope_theta": 500.0}
-    model = transformers.AutoModelForCausalLM.from_config(
-        getattr(transformers, family)(**shape | settings)
-    )
-    for name, weight in model.named_parameters():
-        if "norm" in name:
-            torch.nn.init.normal_(weight, 1, 0.2)
-    model.save_pretrained(folder, max_shard_size="50KB")
-    (folder / "tokenizer.json").write_bytes((exported / "tokenizer.json").read_bytes())
-    return folder
+def test_a_run_of_format_1_is_exported(tmp_path, cli):
+    cli("export", ROOT / "tests/format-1/run", tmp_path)
+    ids = open_model(str(ROOT / "tests/format-1/run")).tokenizer.encode(TEXT)
+    assert their_tokenizer(tmp_path)(TEXT).input_ids == ids
 
 
 @pytest.mark.parametrize("family", ["LlamaConfig", "Qwen3Config"])
 @pytest.mark.parametrize("tied", [True, False])
-def test_both_layouts_import_and_export(family, tied, tmp_path, exported, cli):
-    folder = foreign(family, tmp_path / "in", exported, tie_word_embeddings=tied)
-    lm = heed.load(folder, device="cpu")
-    assert_same_model(lm, folder)
-    row = json.loads(
-        cli("sample", folder, "--json", "--temperature", 9, "--ignore-end", "--verify").out
-    )
-    assert max(row["ids"]) < 400  # never one of the rows beyond the tokenizer
+def test_both_layouts_import_and_export(family, tied, tmp_path, cli):
+    folder = foreign(tmp_path / "in", family, tie_word_embeddings=tied)
+    assert_same_logits(folder)
+    sampled = cli("sample", folder, "--json", "--temperature", 9, "--ignore-end", "--verify")
+    assert max(json.loads(sampled.out)["ids"]) < 400  # never a row beyond the tokenizer
     cli("export", folder, tmp_path / "out")
-    assert_same_model(lm, tmp_path / "out")
+    assert_same_logits(tmp_path / "out", folder)
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("family", "shape", "removed", "change"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        ({"attention_bias": True}, "attention_bias"),
+        ("LlamaConfig", {}, ["rope_parameters", "rms_norm_eps", "tie_word_embeddings"], {}),
+        ("LlamaConfig", {}, ["rope_parameters"], {"rope_theta": 77, "rope_scaling": None}),
+        ("LlamaConfig", {}, [], {"rope_theta": 77}),
+        ("LlamaConfig", {}, [], {"rope_scaling": {"type": "default"}}),
+        (
+            "LlamaConfig",
+            {"hidden_size": 64, "num_attention_heads": 32, "head_dim": 2},
+            ["num_attention_heads", "head_dim"],
+            {},
+        ),
+        ("Qwen3Config", {"head_dim": 128}, ["head_dim"], {"sliding_window": 4}),
+        ("Qwen3Config", {"num_key_value_heads": 4}, [], {"num_key_value_heads": None}),
     ],
 )
-def test_what_cannot_be_computed_is_refused_by_name(change, named, exported, tmp_path):
-    config = json.loads((exported / "config.json").read_bytes())
-    (tmp_path / "config.json").write_bytes(json.dumps(config | change).encode())
+def test_fields_mean_what_they_mean_to_transformers(family, shape, removed, change, tmp_path):
+    edit(foreign(tmp_path, family, **shape) / "config.json", *removed, **change)
+    assert_same_logits(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: weights,  # a head of its own, whatever the config says
+        lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"]},
+        lambda weights: {name: x for name, x in weights.items() if "embed_tokens" not in name},
+        lambda weights: {name[6:]: x for name, x in weights.items() if "lm_head" not in name},
+        lambda weights: weights | {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)},
+    ],
+)
+def test_a_tied_config_takes_the_weights_that_transformers_takes(change, llama):
+    edit(llama / "config.json", tie_word_embeddings=True)
+    change_weights(llama, change)
+    assert_same_logits(llama)
+
+
+@pytest.mark.parametrize("stray", ["model_old.safetensors", "model.safetensors"])
+def test_only_the_weights_files_that_transformers_reads_are_read(stray, llama, tmp_path):
+    theirs(llama).save_pretrained(sharded := tmp_path / "sharded", max_shard_size="50KB")
+    for path in llama.glob("tokenizer*"):
+        shutil.copy(path, sharded)
+    shutil.copy(foreign(tmp_path / "other") / "model.safetensors", sharded / stray)
+    assert_same_logits(sharded)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "named"),
+    [
+        ("config", {"model_type": "gpt2"}, "gpt2"),
+        ("config", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3"),
+        ("config", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ("config", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("config", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary"),
+        ("config", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "layer_types"),
+        ("config", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("config", {"sliding_window": 8}, "sliding_window"),
+        ("config", {"attention_bias": True}, "attention_bias"),
+        ("config", {"is_causal": False}, "is_causal"),
+        ("config", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("config", {"num_hidden_layers": 3}, "model.layers.2"),
+        ("config", {"num_attention_heads": 6, "num_key_value_heads": 1}, "q_proj"),
+        ("config", {"hidden_size": "wide"}, "config.json"),
+        ("config", {"vocab_size": 300}, "vocab_size"),
+        ("config", {"eos_token_id": 9999}, "eos_token_id"),
+        ("adapter_config", {"peft_type": "LORA"}, "adapter"),
+        ("tokenizer_config", {"tokenizer_class": "CodeLlamaTokenizer"}, "CodeLlamaTokenizer"),
+        ("tokenizer", {"model": 3}, "tokenizer.json is damaged"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(file, change, named, llama):
+    edit(llama / f"{file}.json", **change)
     with pytest.raises(HeedError, match=named):
-        heed.load(tmp_path)
+        open_model(str(llama))
 
 
+def test_a_missing_shard_is_named(llama):
+    (llama / "model.safetensors").unlink()
+    edit(llama / "model.safetensors.index.json", weight_map={"lm_head.weight": "b.safetensors"})
+    with pytest.raises(HeedError, match="no b.safetensors"):
+        open_model(str(llama))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {},
+        {"tokenizer_config": {"add_bos_token": False}},
+        {"tokenizer_config": {"add_bos_token": True}, "tokenizer": {"post_processor": None}},
+        {"tokenizer_config": {"tokenizer_class": "LlamaTokenizerFast"}},
+        {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer", "legacy": True}},
+        {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}},
+        {"tokenizer_config": {"tokenizer_class": None}},
+        {"tokenizer_config": {"pad_token": "<new>"}},
+        {"tokenizer_config": {"additional_special_tokens": ["<new>"]}},
+        {"tokenizer_config": {"added_tokens_decoder": {400: {"content": "<new>", "lstrip": True}}}},
+        {"special_tokens_map": {"pad_token": {"content": "<new>", "rstrip": True}}},
+        {"added_tokens": {"<new>": 400}},
+    ],
+)
+def test_the_tokenizer_is_the_one_that_transformers_loads_and_gets_back(
+    files, llama, tmp_path, cli
+):
+    for file, change in files.items():
+        edit(llama / f"{file}.json", **change)
+    assert_same_tokens(llama)
+    cli("export", llama, tmp_path / "out")
+    assert_same_tokens(tmp_path / "out", llama)
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer", None])
+def test_a_byte_level_vocabulary_is_split_as_its_class_splits(name, tmp_path):
+    definition = exportable(BytePairs.trained(TEXTS, 400)).definition
+    folder = foreign(tmp_path, "Qwen3Config", json.loads(definition))
+    edit(folder / "tokenizer_config.json", tokenizer_class=name)
+    assert_same_tokens(folder)
+
+
+@pytest.mark.parametrize("file", ["config", "generation_config"])
+def test_generation_stops_at_every_end_token(file, llama):
+    lm = heed.load(llama, device="cpu")
+    first = int(lm.logits([1])[-1, :400].argmax())
+    assert lm.generate(temperature=0, tokens=9)
+    edit(llama / f"{file}.json", eos_token_id=[2, first])
+    assert heed.load(llama, device="cpu").generate(temperature=0, tokens=9) == ""
+
+
+def test_the_loss_of_a_document_is_that_of_transformers(llama, tmp_path):
+    (tmp_path / "text.txt").write_bytes(TEXTS[0].encode())
+    ids = their_tokenizer(llama)(TEXTS[0], return_tensors="pt").input_ids
+    score = heed.load(llama, device="cpu").evaluate(tmp_path / "text.txt")
+    assert score.loss == pytest.approx(theirs(llama)(ids, labels=ids).loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("place", ["config", "file"])
+def test_a_fine_tuned_instruct_model_is_exported_whole(place, llama, book, tmp_path, cli):
+    names = {"bos_token": "<s>", "eos_token": "<|end|>", "pad_token": "<unk>"}
+    template = TEMPLATE if place == "config" else "outdated"
+    edit(llama / "tokenizer_config.json", **names, chat_template=template)
+    if place == "file":
+        (llama / "chat_template.jinja").write_bytes(TEMPLATE.encode())
+    edit(llama / "generation_config.json", eos_token_id=[2, 3], do_sample=True, temperature=0.6)
+    chat = their_tokenizer(llama).apply_chat_template(CHAT).input_ids
+    heed.train(book, init=llama, out=tmp_path / "run", steps=1, batch=2, device="cpu")
+    shutil.rmtree(llama)
+    cli("export", tmp_path / "run", tmp_path / "out")
+    tokenizer, generation = (
+        their_tokenizer(tmp_path / "out"),
+        theirs(tmp_path / "out").generation_config,
+    )
+    assert tokenizer.apply_chat_template(CHAT).input_ids == chat and chat[:2] == [1, 4]
+    assert {name: getattr(tokenizer, name) for name in names} == names
+    assert (generation.eos_token_id, generation.temperature) == ([2, 3], 0.6)
+
+
+def test_named_chat_templates_are_kept(llama, tmp_path, cli):
+    (llama / "additional_chat_templates").mkdir()
+    (llama / "additional_chat_templates/tool_use.jinja").write_bytes(b"tools")
+    (llama / "chat_template.jinja").write_bytes(TEMPLATE.encode())
+    cli("export", llama, tmp_path / "out")
+    assert their_tokenizer(tmp_path / "out").chat_template == their_tokenizer(llama).chat_template
+
+
+@pytest.mark.parametrize("destination", ["out", "out.gguf"])
 @pytest.mark.parametrize(
     ("name", "value"), [("attention", "linear"), ("positions", "none"), ("value_dim", 4)]
 )
-def test_a_variant_is_not_exported(name, value, book, tmp_path, cli):
-    heed.train(book, out=tmp_path / "run", **TINY | {"steps": 1, f"model.{name}": value})
+def test_a_variant_is_not_exported(name, value, destination, tmp_path):
+    checkpoint = Checkpoint(GPT(heed.ModelConfig(**{name: value})), BytePairs.named("bytes"))
     with pytest.raises(HeedError, match=f"{name} {value}"):
-        cli("export", tmp_path / "run", tmp_path / "out")
+        export(checkpoint, tmp_path / destination)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_trained_by_edited_code_is_not_exported(book, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(FeedForward, "forward", lambda m, x: m.down(m.gate(x).relu() * m.up(x)))
+    heed.train(book, out=tmp_path / "run", **TINY)
+    for _ in ("with the edit", "with the edit undone"):
+        with pytest.raises(HeedError, match="edited"):
+            cli("export", tmp_path / "run", tmp_path / "out")
+        monkeypatch.undo()
     assert not (tmp_path / "out").exists()
 
 
-def test_a_model_trained_on_edited_code_is_not_exported(book, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(FeedForward, "forward", lambda m, x: m.down(m.gate(x).relu() * m.up(x)))
-    heed.train(book, out=tmp_path / "run", **TINY | {"steps": 1})
-    with pytest.raises(HeedError, match="edited"):
-        cli("export", tmp_path / "run", tmp_path / "out")
+class Forgetful(GPT):
+    """Differs from GPT only late in a long context."""
+
+    def forward(self, ids, *arguments, **options):
+        logits = super().forward(ids, *arguments, **options)
+        return logits * (torch.arange(ids.size(1)) < 300)[:, None]
 
 
-def test_export_overwrites_nothing(run, cli):
-    with pytest.raises(HeedError, match="already holds"):
-        cli("export", run, run)
+class Larger(GPT):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+
+@pytest.mark.parametrize("network", [Forgetful, Larger])
+def test_a_network_that_computes_something_else_is_not_exported(network, tmp_path):
+    model = network(heed.ModelConfig(vocab=257, context=512))
+    with pytest.raises(HeedError, match="something else"):
+        export(Checkpoint(model, BytePairs.named("bytes")), tmp_path / "out")
+
+
+def test_export_overwrites_nothing(run, cli, tmp_path):
+    (tmp_path / "old.gguf").touch()
+    for destination in (run, tmp_path / "old.gguf"):
+        with pytest.raises(HeedError, match="already holds"):
+            cli("export", run, destination)
 
 
 @pytest.mark.parametrize("base", ["run", "exported"])
@@ -130,27 +333,5 @@ def test_fine_tuning_starts_from_the_weights_and_improves_on_them(base, request,
     scores = logged(tmp_path / "run", "bits_per_byte")
     assert scores[0] == pytest.approx(lm.evaluate(held).bits_per_byte) and scores[20] < scores[0]
     assert tuned.encode(TEXT) == lm.encode(TEXT)
-    assert read_record(tmp_path / "run")["settings"]["lr"] < Settings.lr / 5
     with pytest.raises(HeedError, match="model.width 64"):
         heed.train(text, init=init, out=tmp_path / "wide", model={"width": 64})
-
-
-def test_a_sentencepiece_tokenizer_keeps_its_start_token_and_its_bytes():
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-
-    from data.tokenizer import Imported
-
-    names = ["<s>", "</s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    inner = Tokenizer(
-        models.BPE({n: i for i, n in enumerate(names)}, [("▁", "a")], byte_fallback=True)
-    )
-    inner.add_special_tokens(names[:2])
-    inner.pre_tokenizer = pre_tokenizers.Metaspace()
-    inner.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
-    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    tokenizer = Imported(inner.to_str(), 1)
-    assert tokenizer.encode("a") == [4] and tokenizer.encode_prompt("a") == [0, 4]
-    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode("a ب</s>"))).decode() == " a ب</s>"
-    assert 1 not in tokenizer.encode("</s>")

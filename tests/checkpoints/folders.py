@@ -1,0 +1,60 @@
+"""Small Hugging Face model folders, shaped like those on the Hub."""
+
+import functools
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
+
+from data.demo import demo_text
+from tests.support import ARABIC
+
+TEXTS = [
+    "The class's name isn't bound; we'LL see.",
+    f" {ARABIC} كَتَبَ الدَّرْسَ ١٢٣",
+    "天下大势，分久必合。",
+    "1234567 +  3.14\n\n1. x\r\n\ty  ",
+    "🙂👍🏽 👨‍👩‍👧 ❤️ é",
+]
+TEMPLATE = "{{ bos_token }}{% for m in messages %}<|user|>{{ m.content }}<|end|>{% endfor %}"
+SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+SHAPE |= {"vocab_size": 448, "eos_token_id": 2, "initializer_range": 0.3, "rope_theta": 500.0}
+
+
+@functools.cache
+def sentencepiece():
+    """As Llama 2's: <unk>, <s>, </s> and <|end|> are 0 to 3, and a normalizer marks spaces."""
+    specials = ["<unk>", "<s>", "</s>", "<|end|>", "<|user|>"]
+    spelled = [f"<0x{byte:02X}>" for byte in range(256)]
+    tokenizer = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>"))
+    marks = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(marks)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=specials + spelled, show_progress=False
+    )
+    tokenizer.train_from_iterator(demo_text()[:5000].split(), trainer)
+    definition = json.loads(tokenizer.to_str())
+    return definition | {"added_tokens": definition["added_tokens"][: len(specials)]}
+
+
+def foreign(folder, family="LlamaConfig", tokenizer=None, **settings):
+    config = getattr(transformers, family)(**SHAPE | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.normal_(weight, 1, 0.2)
+    model.save_pretrained(folder)
+    edit(folder / "tokenizer.json", **tokenizer or sentencepiece())
+    edit(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    return folder
+
+
+def edit(path, *removed, **changes):
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    kept = {name: value for name, value in content.items() if name not in removed}
+    path.write_bytes(json.dumps(kept | changes).encode())

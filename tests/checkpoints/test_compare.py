@@ -1,0 +1,131 @@
+import json
+import math
+import shutil
+import statistics
+import subprocess
+import sys
+
+import pytest
+
+import heed
+from configs.settings import Settings
+from configs.stored import write_record
+from heed import HeedError
+from tests.support import ROOT
+
+
+@pytest.fixture
+def fake(tmp_path):
+    """A run folder with only what compare reads. It scores `size` held-out bytes."""
+
+    def make(name, bits, at=20, held_out="a", size=3000, record=None, **choices):
+        (folder := tmp_path / name).mkdir()
+        planned = {"steps": 20, "batch": 4, "val_tokens": 1000, "lr": 0.03, "eval_every": 10}
+        settings = Settings.of(planned | {"micro_batch": 4, "weight_decay": 0.1} | choices)
+        entries = {"corpus": held_out, "held_out": held_out, "parameters": 5000} | (record or {})
+        write_record(folder, settings, **entries)
+        nats_per_bit = size * math.log(2) / settings.val_tokens
+        lines = [
+            {"step": step, "seconds": step / 2, "bits_per_byte": x, "val_loss": x * nats_per_bit}
+            for step, x in {10: bits, 20: bits + 0.5}.items()
+            if step <= at
+        ]
+        (folder / "metrics.jsonl").write_bytes(
+            "".join(json.dumps(line) + "\n" for line in lines).encode() + b'{"step": 2'
+        )
+        if at == settings.steps:
+            (folder / "summary.json").write_bytes(json.dumps({"steps": at}).encode())
+        return folder
+
+    return make
+
+
+def test_seeds_become_one_row_with_mean_and_spread(fake, cli):
+    scores = [2.0, 2.1, 2.4]
+    runs = [fake(f"a{seed}", bits, seed=seed) for seed, bits in enumerate(scores)]
+    runs.append(fake("b", 1.9, lr=0.01))
+    best, seeds = heed.compare(runs)
+    assert best["settings"] == {"lr": 0.01} and best["spread"] is None
+    assert seeds["bits_per_byte"] == pytest.approx(statistics.mean(scores))
+    assert seeds["spread"] == pytest.approx(statistics.stdev(scores))
+    assert (seeds["seeds"], seeds["tokens"], seeds["seconds"]) == ([0, 1, 2], 20 * 4 * 128, 10)
+    assert json.loads(cli("compare", *runs, "--json").out) == [best, seeds]
+    assert "2.167 ± 0.208" in cli("compare", *runs).out.splitlines()[2]
+
+
+def test_runs_are_averaged_only_if_finished_and_of_different_seeds(fake):
+    runs = [fake("a", 2), fake("edited", 3), fake("stopped", 4, at=10, seed=1)]
+    rows = heed.compare(*runs, runs[0])
+    assert [(row["bits_per_byte"], row["finished"]) for row in rows] == [
+        (2, True),
+        (3, True),
+        (4, False),
+    ]
+
+
+def test_only_settings_that_tell_something_get_a_column(fake):
+    def columns(*runs):
+        return list(heed.compare(*runs)[0]["settings"])
+
+    base, wide = fake("base", 2), {"model.width": 128, "micro_batch": 2, "eval_every": 5}
+    assert columns(base, fake("wide", 2, **wide)) == ["model.width"]
+    assert columns(base, fake("both", 2, **wide | {"model.kv_heads": 1})) == [
+        "model.width",
+        "model.kv_heads",
+    ]
+    assert columns(base, fake("window", 2, **{"model.attention": "window"})) == ["model.attention"]
+    assert columns(base, fake("compiled", 2, compile=True)) == ["compile"]
+    assert columns(base, fake("own", 2, record={"network": "Mine"})) == ["network"]
+    chosen = {"chosen": ["batch"]}
+    planned = fake("c", 2, record=chosen), fake("d", 2, record=chosen, batch=8, lr=0.02)
+    assert columns(*planned) == ["batch"]
+
+
+def test_scores_of_different_texts_are_never_ranked_together(fake, cli):
+    runs = [fake("a", 3), fake("other", 2, held_out="b"), fake("part", 2.5, size=2000, lr=0.1)]
+    runs.append(fake("vocabulary", 1, val_tokens=700))  # the same bytes in fewer tokens
+    ranked = [(row["held_out"], row["bits_per_byte"]) for row in heed.compare(runs)]
+    assert ranked == [(1, 1), (1, 3), (2, 2), (3, 2.5)]
+    printed = cli("compare", *runs)
+    assert "held-out text 3" in printed.out and "--val" in printed.err
+    assert not cli("compare", runs[0], runs[3]).err
+
+
+def test_real_runs_of_both_formats_agree_with_their_summaries(run):
+    runs = [run, ROOT / "tests/format-1/run"]
+    for folder, row in zip(runs, heed.compare(runs), strict=True):
+        summary = json.loads((folder / "summary.json").read_bytes())
+        assert row["finished"]
+        for name in ("parameters", "tokens", "seconds", "bits_per_byte"):
+            assert row[name] == pytest.approx(summary[name])
+
+
+def test_runs_with_no_score_come_last(fake, tmp_path, cli):
+    (tmp_path / "waiting").mkdir()
+    write_record(tmp_path / "waiting", {"model.width": 32})
+    runs = [tmp_path / "waiting", fake("new", 0, at=0), fake("a", 2)]
+    assert [row["bits_per_byte"] for row in heed.compare(runs)] == [2, None, None]
+    assert cli("compare", *runs, "--out", tmp_path / "a.png").out.count("(unfinished)") == 2
+    with pytest.raises(HeedError, match="no curves"):
+        cli("compare", runs[0], "--out", tmp_path / "b.png")
+
+
+def test_names_stay_text_in_the_table_and_the_picture(fake, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = [fake(r"_$x^$", 2).name, fake("b", 3, sources=("\x1b[2J\n.txt",), held_out="b").name]
+    printed = cli("compare", *names, "--out", "curves.svg").out
+    assert r"\x1b[2J\n.txt" in printed and "\x1b" not in printed
+    assert names[0].encode() in (tmp_path / "curves.svg").read_bytes()
+
+
+def test_a_picture_does_not_replace_a_runs_own(tmp_path, cli):
+    run = shutil.copytree(ROOT / "tests/format-1/run", tmp_path / "run")
+    for name in ("loss.png", "config.yaml"):
+        with pytest.raises(HeedError, match="--out"):
+            cli("compare", run, "--out", run / name)
+
+
+def test_comparing_imports_nothing_heavy(fake):
+    code = "import sys, heed; heed.dispatch(sys.argv[1:]); "
+    code += "assert not {'torch', 'matplotlib', 'numpy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code, "compare", fake("a", 2)], cwd=ROOT, check=True)

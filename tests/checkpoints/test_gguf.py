@@ -1,0 +1,162 @@
+"""Read back with gguf's reader; the checks against llama.cpp itself run where it is installed."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from tiktoken_ext.openai_public import r50k_pat_str
+from torch.testing import assert_close
+
+from checkpoints.export import export
+from checkpoints.gguf import write_gguf
+from checkpoints.huggingface import their_weights
+from checkpoints.load import Checkpoint, open_model
+from checkpoints.vocabulary import exportable
+from data.demo import demo_text
+from data.tokenizer import BytePairs, Imported
+from heed import HeedError
+from model.config import ModelConfig
+from model.gpt import GPT
+from sampling.verify import randomise
+from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign
+from tests.support import ROOT
+
+SHAPES = {
+    "llama": {"qk_norm": False, "kv_heads": 2, "rope_base": 500.0},
+    "llama, tied, wide heads": {"qk_norm": False, "tied": True, "key_dim": 24},
+    "qwen3": {"qk_norm": True, "kv_heads": 1, "key_dim": 32, "norm_eps": 0.01},
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return BytePairs.trained([demo_text()[:5000], *TEXTS * 9], 600)
+
+
+def written(path, tokenizer, **shape):
+    model = randomise(GPT(ModelConfig(**{"vocab": tokenizer.size + 3, "context": 256} | shape)))
+    export(Checkpoint(model, tokenizer), path)
+    return model
+
+
+def fields(path):
+    return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
+
+
+def llama_cpp(path, **options):
+    peer = pytest.importorskip("llama_cpp")
+    return peer.Llama(
+        str(path), n_ctx=256, n_threads=1, n_threads_batch=1, verbose=False, **options
+    )
+
+
+def instruct(folder, tokenizer, name):
+    """An imported model with a start token, two end tokens and a chat template."""
+    start, steps = tokenizer.end, [{"Sequence": {"id": "A", "type_id": 0}}]
+    processor = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<|endoftext|>", "type_id": 0}}, *steps],
+        "pair": steps,
+        "special_tokens": {
+            "<|endoftext|>": {"id": "<|endoftext|>", "ids": [start], "tokens": [""]}
+        },
+    }
+    definition = json.loads(exportable(tokenizer).definition) | {"post_processor": processor}
+    foreign(folder, tokenizer=definition, vocab_size=640, eos_token_id=[start + 1, start + 2])
+    config = {"additional_special_tokens": ["<|a|>", "<|b|>"], "chat_template": TEMPLATE}
+    edit(folder / "tokenizer_config.json", tokenizer_class=name, **config)
+    return open_model(str(folder))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_file_holds_the_model_under_llama_cpps_names(shape, tokenizer, tmp_path):
+    model = written(path := tmp_path / "model.gguf", tokenizer, **SHAPES[shape])
+    config, layout, stored = model.config, shape.split(",")[0], fields(path)
+    assert stored["general.architecture"] == layout
+    assert stored[f"{layout}.attention.head_count_kv"] == config.kv_heads
+    assert stored[f"{layout}.attention.key_length"] == config.key_dim
+    assert stored[f"{layout}.rope.freq_base"] == config.rope_base
+    assert stored["tokenizer.ggml.pre"] == "qwen35"
+    assert stored["tokenizer.ggml.add_bos_token"] is False
+    assert stored["tokenizer.ggml.eos_token_id"] == tokenizer.end
+    assert len(set(stored["tokenizer.ggml.tokens"])) == config.vocab
+    tensors = {x.name: torch.tensor(x.data) for x in gguf.GGUFReader(path).tensors}
+    weights = their_weights(model)
+    assert len(tensors) == len(weights) and ("output.weight" in tensors) != config.tied
+    key = weights["model.layers.1.self_attn.k_proj.weight"]
+    second_row = config.key_dim // 2 if layout == "llama" else 1
+    assert torch.equal(tensors["blk.1.attn_k.weight"][1], key[second_row].half())
+
+
+def test_an_instruct_model_keeps_its_template_and_its_special_tokens(tokenizer, tmp_path):
+    export(instruct(tmp_path / "in", tokenizer, "PreTrainedTokenizerFast"), tmp_path / "a.gguf")
+    stored = fields(tmp_path / "a.gguf")
+    ids = [stored[f"tokenizer.ggml.{name}_token_id"] for name in ("bos", "eos", "eot")]
+    assert ids == [tokenizer.end, tokenizer.end + 1, tokenizer.end + 2]
+    assert {stored["tokenizer.ggml.token_type"][token] for token in ids} == {gguf.TokenType.CONTROL}
+    assert stored["tokenizer.ggml.add_bos_token"] and stored["tokenizer.chat_template"] == TEMPLATE
+
+
+def test_a_vocabulary_that_llama_cpp_would_split_differently_is_refused(tokenizer, tmp_path):
+    unreachable = BytePairs(BytePairs.named("bytes").ranks | {b"word": 256})
+    refused = {
+        r"split pattern .*\{1,3\}": open_model(str(ROOT / "tests/format-1/run")).tokenizer,
+        "SentencePiece": open_model(str(foreign(tmp_path / "llama"))).tokenizer,
+        "NFC": instruct(tmp_path / "qwen", tokenizer, "Qwen2Tokenizer").tokenizer,
+        "word": unreachable,
+    }
+    for reason, vocabulary in refused.items():
+        with pytest.raises(HeedError, match=reason):
+            written(tmp_path / "model.gguf", vocabulary)
+    assert not list(tmp_path.glob("model*"))
+
+
+@pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0"])
+def test_other_number_formats_hold_the_same_weights(kind, tmp_path):
+    model = randomise(GPT(ModelConfig()))
+    write_gguf(tmp_path / "model.gguf", model, kind=kind)
+    table = gguf.GGUFReader(tmp_path / "model.gguf").tensors[0]
+    assert (table.name, table.tensor_type.name) == ("token_embd.weight", kind)
+    values = torch.tensor(gguf.dequantize(table.data, table.tensor_type))
+    assert_close(values, model.embedding.weight.detach(), atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_llama_cpp_computes_the_same_logits(shape, tokenizer, tmp_path):
+    model = written(tmp_path / "model.gguf", tokenizer, **SHAPES[shape])
+    peer, ids = (
+        llama_cpp(tmp_path / "model.gguf", logits_all=True),
+        tokenizer.encode(" ".join(TEXTS)),
+    )
+    peer.eval(ids)
+    expected = model(torch.tensor([ids]))[0].detach().numpy()
+    assert np.abs(peer.scores[: len(ids)] - expected).max() < 0.005 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("kind", ["qwen35", "bytes", "gpt-2", "qwen2", "llama-bpe", "smollm"])
+def test_llama_cpp_gives_the_same_ids(kind, tokenizer, tmp_path):
+    qwen2 = tokenizer.pattern.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
+    patterns = {"qwen35": tokenizer.pattern, "gpt-2": r50k_pat_str, "qwen2": qwen2}
+    patterns["llama-bpe"] = qwen2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+    if kind == "smollm":
+        imported = instruct(tmp_path / "in", tokenizer, "GPT2Tokenizer").tokenizer
+        definition = json.loads(imported.definition)
+        steps = [{"type": "Digits", "individual_digits": True}, definition["pre_tokenizer"]]
+        definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+        ours = Imported(json.dumps(definition), imported.end, imported.configs)
+    else:
+        ours = (
+            BytePairs(tokenizer.ranks, patterns[kind])
+            if kind in patterns
+            else BytePairs.named(kind)
+        )
+    written(path := tmp_path / "model.gguf", ours)
+    assert fields(path)["tokenizer.ggml.pre"] == kind.replace("bytes", "qwen35")
+    peer = llama_cpp(path)
+    for text in [*TEXTS, demo_text()[:20_000], "a<|endoftext|>"]:
+        for special in (False, True):
+            assert peer.tokenize(text.encode(), special=special) == ours.encode_prompt(
+                text, special
+            )
