@@ -31,7 +31,7 @@ def main() -> None:
         browser.get(path.as_uri())
         size, opening = path.stat().st_size, drawn(browser)
         tokens = (f"#text span:nth-child({len(maps.labels) * n // 20})" for n in range(1, 21))
-        hovers = [browser.execute_async_script(TIMED, token, "mouseenter") for token in tokens]
+        hovers = [browser.execute_async_script(TIMED, token, "pointermove") for token in tokens]
         switch = browser.execute_async_script(TIMED, "#words", "click")
     print(f"{list(maps.weights.shape)} in {options.browser}:")
     verdict("MB", size / 1e6, 20, at_most=True)

@@ -139,7 +139,7 @@ def link_lines(maps: Maps, scores: Scores, link: tuple[str, str], head: Head | N
     panels = figure.subplots(1, len(heads), squeeze=False)[0]
     for axes, head, weights in zip(panels, heads, reading, strict=True):
         middle = (len(words) - 1) / 2
-        axes.text(-0.04, middle, query, ha=near, va="center", **user_text(13))
+        axes.text(-0.1, middle, query, ha=near, va="center", **user_text(13))
         for row, word in enumerate(words):
             weight, colour = weights[word].item(), ORANGE if word in keys else BLUE
             line: dict[str, Any] = {"linewidth": 12 * weight, "alpha": min(1, 0.3 + weight)}

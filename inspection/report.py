@@ -142,7 +142,7 @@ def page_content(report: Report, head: Head | None, link: Words | None, words: b
         "wordOfPiece": pieces.word_of_piece,
         "rightToLeft": pieces.right_to_left,
         "history": history and history.numbers(),
-        "reference": f"Sink and these two are measured on {report.reference()}.",
+        "reference": f"Sink, entropy and share are measured on {report.reference()}.",
         "cutOff": CUT_OFF,
         "notes": notes,
     }

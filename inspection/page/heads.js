@@ -22,14 +22,6 @@ function paintThumbnails() {
   });
 }
 
-// A span's text. Whole words are spelled as words, since their pieces may split a character.
-function phrase([first, last]) {
-  const [from, to] = [first, last].map((piece) => data.wordOfPiece[piece]), { spans, text } = data.words;
-  const whole = spans[from][0] === first && spans[to][1] === last;
-  const parts = whole ? text.slice(from, to + 1) : data.pieces.text.slice(first, last + 1);
-  return isolated(parts.join("").trim() || "␣");
-}
-
 function rankHeads() {
   $("ranking").hidden = state.picked.length < 2;
   if ($("ranking").hidden) return;
@@ -38,11 +30,13 @@ function rankHeads() {
   $("link-note").textContent = isPartial()
     ? `Only the ${data.heads.length} of ${data.allHeads} heads on this page. heed inspect --link ranks them all.`
     : "Only the later token can read the earlier.";
-  const links = data.heads.map((_, head) => ({ head, ...reading(head, query, key) }));
+  // A link between words has words for rivals, as in the terminal.
+  const [rivals, rivalOf] = isWhole(query) && isWhole(key) ? [data.words, wordOf] : [data.pieces, unitOf];
+  const links = data.heads.map((_, head) => ({ head, ...reading(head, query, rivalOf, key) }));
   const rows = links.sort((a, b) => b.excepted - a.excepted).slice(0, RANKED).map(({ head, excepted, strongest: [rival] }) => [
     Object.assign(element("button", data.heads[head]), { value: head }),
     excepted.toFixed(2),
-    rival ? `${label(rival.unit)} ${rival.weight.toFixed(2)}` : "",
+    rival ? `${isolated(rivals.labels[rival.unit])} ${rival.weight.toFixed(2)}` : "",
   ]);
   fillTable($("ranks"), ["head", "weight", "strongest rival"], rows);
 }

@@ -46,8 +46,13 @@ function drawMap() {
     c.restore();
   };
 
-  c.fillStyle = c.strokeStyle = colour("masked");
-  c.fillRect(x, y, side, side);
+  c.strokeStyle = colour("rule");
+  for (let offset = 0; offset < 2 * side; offset += 7) { // hatching, which shows through masked cells
+    const near = Math.max(0, offset - side), far = Math.min(offset, side);
+    c.moveTo(x + near, y + far);
+    c.lineTo(x + far, y + near);
+  }
+  c.stroke();
   c.imageSmoothingEnabled = false;
   c.drawImage(painted, x, y, side, side);
   c.strokeRect(x, y, side, side);
@@ -75,29 +80,37 @@ function drawMap() {
     }
   }
 
-  const query = focusedUnit(), cell = shownCell(), box = Math.max(pitch, 6);
+  const query = focusedUnit();
+  c.beginPath();
   c.rect(x - 1, y - 1, side + 2, side + 2);
   c.clip();
   c.strokeStyle = colour("mark");
   if (query !== null) c.strokeRect(x, down(query) - pitch / 2, side, pitch);
   c.lineWidth = 2;
-  if (cell) c.strokeRect(across(cell[1]) - box / 2, down(cell[0]) - box / 2, box, box);
+  if (outlined()) {
+    const [rows, columns] = outlined().map((span) => span.map(unitOf));
+    const middle = ([first, last]) => (first + last) / 2, length = ([first, last]) => Math.max(6, (last - first + 1) * pitch);
+    const [width, height] = [length(columns), length(rows)];
+    c.strokeRect(across(middle(columns)) - width / 2, down(middle(rows)) - height / 2, width, height);
+  }
   $("map").classList.toggle("zoomed", state.zoom !== null);
 }
 
-// The cell under the pointer, or else the chosen one, or else the link's.
-function shownCell() {
-  if (hover.key !== null) return [hover.query, hover.key];
-  return (state.cell ?? (state.picked.length === 2 ? link().map(([, last]) => last) : null))?.map(unitOf);
+// The spans of the cell under the pointer, or else of the chosen cell, or else of the link.
+function outlined() {
+  const cell = hover.key === null ? state.cell?.map(unitOf) : [hover.query, hover.key];
+  return cell?.map((unit) => units().spans[unit]) ?? (state.picked.length === 2 ? link() : null);
 }
 
 function describeCell() {
-  const [query, key] = shownCell() ?? [];
-  $("readout").classList.toggle("hint", query === undefined);
-  $("readout").textContent = query === undefined
-    ? "Point or tap for a value, scroll to zoom, drag to move. Shade is the weight's square root; grey is masked."
-    : `${label(query)} (${query}) reads ${label(key)} (${key}): ` +
-      (isMasked(query, key) ? "0, masked" : WEIGHT[level(query, key)].toFixed(3));
+  $("readout").classList.toggle("hint", !outlined());
+  $("readout").textContent = "Point or tap for a value, scroll to zoom, drag to move. Shade is the weight's square root; hatched cells are masked.";
+  if (!outlined()) return;
+  const [query, key] = outlined(), isCell = [query, key].every(([first, last]) => unitOf(first) === unitOf(last));
+  const name = (span) => `${isCell ? label(unitOf(span[0])) : phrase(span)} (${unitOf(span[0])})`;
+  const masked = isCell && isMasked(unitOf(query[0]), unitOf(key[0]));
+  const value = masked ? "0, masked" : reading(state.head, query, unitOf, key).excepted.toFixed(3);
+  $("readout").textContent = `${name(query)} reads ${name(key)}: ${value}`;
 }
 
 // The view, `factor` times closer. `down` and `across` say which point of it stays in place.
@@ -115,7 +128,7 @@ function showing(query, key) {
 // Buttons and keys zoom in on what is selected.
 function zoomBy(factor) {
   state.zoom = closer(factor);
-  const [query, key] = shownCell() ?? [focusedUnit(), focusedUnit()];
+  const [query, key] = outlined()?.map(([first]) => unitOf(first)) ?? [focusedUnit(), focusedUnit()];
   adjust(query === null ? {} : { zoom: showing(query, key) });
 }
 

@@ -9,7 +9,7 @@ function refresh(draw, ...inputs) {
 }
 
 function render() {
-  const { snapshot, head, words, surprise, picked, cell, zoom } = state;
+  const { snapshot, head, words, surprise, picked, zoom } = state;
   const maps = [snapshot, words, darkMode.matches], query = focusedUnit();
   refresh(pressButtons, words, surprise);
   refresh(describeStep, snapshot);
@@ -19,9 +19,9 @@ function render() {
   refresh(describeHead, maps, picked, head);
   const screen = [$("map").clientWidth, devicePixelRatio];
   refresh(paintMap, maps, head, zoom, screen);
-  refresh(drawMap, maps, head, zoom, screen, query, shownCell());
+  refresh(drawMap, maps, head, zoom, screen, query, outlined());
   if (data.history) refresh(drawHistory, maps, head, $("history").clientWidth, screen, hover.step);
-  refresh(describeCell, maps, head, cell, shownCell());
+  refresh(describeCell, maps, head, outlined());
   refresh(tintText, maps, head, picked, query, surprise);
   refresh(describeToken, maps, head, picked, query, surprise);
 }
@@ -95,7 +95,7 @@ addEventListener("DOMContentLoaded", async () => {
   $("zoom-out").onclick = KEYS["-"];
   $("zoom-reset").onclick = KEYS[0];
   $("ranks").onclick = chooseRanked;
-  $("text").onmouseleave = () => point();
+  $("text").onpointerleave = () => point();
   onkeydown = onKey;
   onresize = darkMode.onchange = render;
   onhashchange = openAddress;

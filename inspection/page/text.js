@@ -6,7 +6,7 @@ const ROWS = 5;
 function buildText() {
   $("text").dir = data.rightToLeft ? "rtl" : "ltr";
   $("text").replaceChildren(...units().text.map((text, unit) =>
-    Object.assign(element("span", text), { onmouseenter: () => point({ query: unit }), onclick: () => pick(unit) })));
+    Object.assign(element("span", text), { onpointermove: () => point({ query: unit }), onclick: () => pick(unit) })));
 }
 
 function pick(unit) {
@@ -44,7 +44,7 @@ function describeToken() {
     const next = unit + 1 < count() ? ` Next came ${label(unit + 1)}, which ${cost(unit + 1)}.` : "";
     $("token").textContent = `Position ${unit}: ${label(unit)} ${cost(unit)}.${next}`;
     const span = units().spans[unit];
-    for (const key of reading(state.head, span).strongest.slice(0, ROWS)) {
+    for (const key of reading(state.head, span, unitOf).strongest.slice(0, ROWS)) {
       reads.push([`${label(key.unit)} (${key.unit})`, key.weight.toFixed(2)]);
     }
     for (const [text, chance] of snapshot().likeliest[span[1]]) {

@@ -1,6 +1,6 @@
 // Training: the slider over the snapshots, and the chart that is tied to it.
 
-const PLOT = { left: 34, right: 8, lossTop: 20, lossHeight: 36, scoreTop: 70, scoreHeight: 76 };
+const PLOT = { left: 34, right: 8, lossTop: 20, lossHeight: 34, scoreTop: 74, scoreHeight: 72 };
 const lastStep = () => Math.max(1, data.history.steps.at(-1), data.snapshots.at(-1).step);
 const plotWidth = () => $("history").clientWidth - PLOT.left - PLOT.right;
 
@@ -67,7 +67,7 @@ function drawHistory() {
 function listenToTraining() {
   const slider = $("step"), chart = $("history");
   slider.max = data.snapshots.length - 1;
-  slider.hidden = $("step-keys").hidden = data.snapshots.length < 2;
+  $("slider").hidden = $("step-keys").hidden = data.snapshots.length < 2;
   slider.oninput = () => select({ snapshot: Number(slider.value) });
   $("training").hidden = !data.history;
   const stepAt = (event) => ((event.offsetX - PLOT.left) / plotWidth()) * lastStep();

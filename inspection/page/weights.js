@@ -48,15 +48,26 @@ function mergeWords(levels) {
   return merged;
 }
 
+const wordOf = (piece) => data.wordOfPiece[piece];
 // "Units" are what the page shows now: pieces or words.
 const units = () => (state.words ? data.words : data.pieces);
 const count = () => units().labels.length;
-const unitOf = (piece) => (state.words ? data.wordOfPiece[piece] : piece);
+const unitOf = (piece) => (state.words ? wordOf(piece) : piece);
 const label = (unit) => isolated(units().labels[unit]);
 const snapshot = () => data.snapshots[state.snapshot];
 const levelsOf = (map) => (state.words ? (map.words ??= mergeWords(map.pieces)) : map.pieces);
 const isMasked = (query, key) => key > query || !levelsOf(data.mask)[cellIndex(query, key)];
 const level = (query, key) => (key > query ? 0 : levelsOf(snapshot().maps[state.head])[cellIndex(query, key)]);
+
+const isWhole = ([first, last]) => wordOf(first - 1) !== wordOf(first) && wordOf(last + 1) !== wordOf(last);
+
+// A span's text. Whole words are spelled as words, since their pieces may split a character.
+function phrase([first, last]) {
+  const parts = isWhole([first, last])
+    ? data.words.text.slice(wordOf(first), wordOf(last) + 1)
+    : data.pieces.text.slice(first, last + 1);
+  return isolated(parts.join("").trim() || "␣");
+}
 
 // The bits that a unit cost the model, or null for the first, which nothing predicts.
 function surprise(unit) {
@@ -64,8 +75,8 @@ function surprise(unit) {
   return first ? snapshot().surprise.slice(first, last + 1).reduce((a, b) => a + b) : null;
 }
 
-// How much a span reads each unit, leaving out the pieces of the span `except`.
-function reading(head, [first, last], except = [-1, -1]) {
+// How much a span reads the span `except`, and how much each unit, leaving that span out.
+function reading(head, [first, last], unitOf, except = [-1, -1]) {
   const levels = snapshot().maps[head].pieces, weights = new Array(unitOf(last) + 1).fill(0);
   let excepted = 0;
   for (let query = first; query <= last; query++) {

@@ -1,5 +1,6 @@
 """The page, in real browsers."""
 
+import json
 import os
 import re
 import shutil
@@ -46,7 +47,14 @@ def browser(request):
 
 class Page:
     def __init__(self, browser, path):
-        self.browser, self.path, self.script = browser, path, browser.execute_script
+        self.browser, self.path = browser, path
+
+    def script(self, code):
+        """Run as a script of the page's own, since Firefox hides its names from the driver's."""
+        run = """const script = document.createElement("script");
+            script.text = `document.currentScript.title = JSON.stringify((() => {${arguments[0]}})() ?? null)`;
+            return document.head.appendChild(script).title;"""  # noqa: E501
+        return json.loads(self.browser.execute_script(run, code))
 
     def show(self, maps, address="", **options):
         maps.save(self.path, **options)
@@ -56,14 +64,15 @@ class Page:
         self.browser.get("about:blank")
         self.browser.get(url)
         drawn(self.browser)
+        self.point("h1").perform()  # the pointer may be resting on something
         self.script("window.errors = []; onerror = (message) => errors.push(message)")
 
     def all(self, selector):
         return self.browser.find_elements("css selector", selector)
 
     def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map((n) => n.textContent)"
-        return [re.sub("[\u2068\u2069]", "", text) for text in self.script(script, selector)]
+        script = f"return [...document.querySelectorAll({selector!r})].map((n) => n.textContent)"
+        return [re.sub("[\u2068\u2069]", "", text) for text in self.script(script)]
 
     def text(self, selector):
         return self.texts(selector)[0]
@@ -99,10 +108,8 @@ class Page:
 @pytest.fixture
 def page(browser, tmp_path):
     page = Page(browser, tmp_path / "page.html")
-    page.point("body", x=0, y=0).perform()
-    browser.get("about:blank")
     yield page
-    assert not page.script("return window.errors")
+    assert not browser.execute_script("return window.errors")
     ActionChains(browser, 0).reset_actions()
 
 
@@ -219,7 +226,6 @@ def test_the_address_holds_the_view_and_back_walks_the_selections(page, lm):
 def test_the_keyboard_reaches_everything(page, lm):
     maps = lm.attention(SENTENCE)
     page.show(maps)
-    page.point("h1").perform()
     page.click("#words")
     page.press("..", Keys.ENTER, "......", Keys.ENTER)
     assert page.text("#link") == "it reads animal"
