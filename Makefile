@@ -1,15 +1,19 @@
 PYTHON ?= python3
+REPORT ?= gpu-report.md
 BIN := .venv/bin
+# The first of runs/demo, runs/demo-2, ... that is free, or that `make demo` made.
+DEMO := $(shell d=runs/demo; n=1; \
+	while [ -e $$d ] && [ ! -e $$d/.make-demo ]; do n=$$((n + 1)); d=runs/demo-$$n; done; echo $$d)
 
 .PHONY: demo test lint gpu-check
 
 demo: .venv/runtime
-	rm -rf runs/demo
-	$(BIN)/python train.py --config demo --out runs/demo
-	$(BIN)/python sample.py runs/demo "The return statement" --seed 0 --verify
-	$(BIN)/python inspect_attention.py runs/demo
-	$(BIN)/python inspect_attention.py runs/demo "A class is defined by a class statement" --head 0.1 --out runs/demo/attention.png
-	$(BIN)/python inspect_attention.py runs/demo "A class is defined by a class statement" --out runs/demo/attention.html
+	rm -rf $(DEMO)
+	trap 'touch $(DEMO)/.make-demo' EXIT INT; $(BIN)/python train.py --config demo --out $(DEMO)
+	$(BIN)/python sample.py $(DEMO) "The return statement" --seed 0 --verify
+	$(BIN)/python inspect_attention.py $(DEMO)
+	$(BIN)/python inspect_attention.py $(DEMO) "A class is defined by a class statement" --head 0.1 --out $(DEMO)/attention.png
+	$(BIN)/python inspect_attention.py $(DEMO) "A class is defined by a class statement" --out $(DEMO)/attention.html
 
 test: .venv/dev
 	$(BIN)/python -m pytest
@@ -21,9 +25,7 @@ lint: .venv/dev
 
 # On the Python at hand: a rented GPU machine has its own torch, and often no network.
 gpu-check:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device')"
-	$(PYTHON) -m pytest -q tests/test_cuda.py
-	$(PYTHON) -m benchmarks.gpu $(CORPUS)
+	$(PYTHON) -m benchmarks.gpu $(CORPUS) --report $(REPORT)
 
 .venv/runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from benchmarks.common import race, verdict
-from common.devices import keep_freed_memory
-from configs.settings import ModelConfig
 from model.attention import Attention
+from model.config import ModelConfig
+from tuning.training import keep_freed_memory
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "full": {},

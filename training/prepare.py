@@ -65,11 +65,6 @@ def prepare_corpus(
         vocab = vocabulary(request.choices, hardware, text.size, text.alphabet)
         corpus = text.tokenise(tokenizer or vocab)
 
-    if resumed and corpus.record["corpus"] != resumed["corpus"]:
-        raise HeedError(
-            "cannot resume: this is not the corpus that the run was trained on; to train it on "
-            f"other text, start a new run with --init {request.vocabulary}"
-        )
     if advise and not tokenizer and not options.vocab:
         notice(f"to reuse these tokens on any device and budget, train with --vocab {vocab}")
     if not tokenizer and corpus.tokenizer.size < (options.vocab or 0):

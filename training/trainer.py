@@ -90,18 +90,22 @@ class FollowRankZero(Callback):
         vars(loop)["_broadcast_sigterm_tensor"] = lambda: None
 
 
+class Srun(environments.SLURMEnvironment):
+    def __init__(self) -> None:
+        super().__init__(auto_requeue=False)  # its requeue would save in mid-step
+
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        """Lightning insists on --ntasks-per-node, which `launcher` works out for itself."""
+
+
 def strategy_for(settings: Settings, device: torch.device, parts: Parts) -> DDPStrategy:
     if LAUNCHED.is_set():  # Lightning would wait for ranks that have exited
         raise HeedError("a process can train on several devices only once; use `heed train`")
     LAUNCHED.set()
     environment: environments.ClusterEnvironment = environments.LightningEnvironment()
-    if launched := launcher():  # SLURM's requeue would save in mid-step
-        slurm = launched.name == "srun"
-        environment = (
-            environments.SLURMEnvironment(auto_requeue=False)
-            if slurm
-            else environments.TorchElasticEnvironment()
-        )
+    if launched := launcher():
+        environment = Srun() if launched.name == "srun" else environments.TorchElasticEnvironment()
     devices = [device] * settings.devices
     if device == torch.device(
         "cuda"
