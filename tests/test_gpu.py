@@ -1,6 +1,7 @@
 """The GPU's code. `device` is a card where there is one, and always the CPU with tuning/ off."""
 
 import signal
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import heed
+from benchmarks.gpu import SECONDS, report
 from checkpoints.run import Run
 from common.devices import describe, pick_device
 from configs.plan import Tokens, expected_seconds, plan
@@ -263,3 +265,15 @@ def test_srun_may_show_each_task_its_own_gpu_or_all(visible, indices, card, monk
     assert (settings.devices, settings.nodes) == (4, 2)
     assert [each.index for each in strategy.parallel_devices] == indices
     assert strategy.cluster_environment.creates_processes_externally
+
+
+def test_the_gpu_report_goes_on_past_a_failure_and_a_hang(card, tmp_path, monkeypatch):
+    card("T4")
+    programs = {"fails": "1 / 0", "hangs": "import time; time.sleep(60)", "works": "print(6 * 7)"}
+    monkeypatch.setattr("benchmarks.gpu.SECONDS", {"fails": 2, "hangs": 0.1, "works": 20})
+    commands = {name: [sys.executable, "-Sc", program] for name, program in programs.items()}
+    assert not report(commands, tmp_path / "report.md")
+    text = (tmp_path / "report.md").read_text("utf-8")
+    for expected in ("Tesla T4", "torch 2.", "ZeroDivisionError", "hangs: timed out", "\n42\n"):
+        assert expected in text
+    assert sum(SECONDS.values()) < 600
