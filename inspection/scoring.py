@@ -13,7 +13,7 @@ from model.cache import Cache
 from model.gpt import GPT, evaluating
 from model.kernels import Attend
 
-AT_ONCE = {"cpu": 2**11}  # tokens in a batch
+AT_ONCE = {"cpu": 2**10}  # tokens in a batch: on a CPU, few enough to stay in its caches
 MOST_LOGITS = 2**26  # from one pass: 256 MB
 
 
