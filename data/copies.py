@@ -91,7 +91,8 @@ class Sample:
     def __init__(self, text: Text, span: Span) -> None:
         self.text, self.share = text, min(1, SAMPLE / max(1, length([span])))
         blocks = scan(text, [span], LONG, self.share, lambda hashes: hashes <= limit(self.share))
-        found = np.sort(np.concatenate(list(blocks)), order="place")
+        found = np.concatenate(list(blocks))
+        found = found[found["place"].argsort(kind="stable")]
         _, first, inverse = np.unique(found["hash"], return_index=True, return_inverse=True)
         is_copy = first[inverse] != np.arange(len(found))
         # What lies between two copied shingles that moved alike is an edit, and not new text.
@@ -162,18 +163,17 @@ class Overlap:
         opens = step > GAP
         for key in (shift, found["left"]):
             opens |= np.diff(key[order], prepend=key[order[0]] - 1) != 0
-        starts = np.flatnonzero(opens)
+        starts, run = np.flatnonzero(opens), opens.cumsum() - 1
         heads, tails = order[starts], order[np.append(starts[1:], len(order)) - 1]
-        reach = SHORT + 1 / self.share - 1
-        shared = np.add.reduceat(np.where(opens, SHORT, np.minimum(step, reach)), starts)
-
+        letters = np.where(opens, SHORT, np.minimum(step, SHORT + 1 / self.share - 1))
+        # A phrase that turns up often for its length is as likely in any other text of this kind.
+        rare = hits[order] <= 16 + (np.bincount(run, letters)[run] / LONG) ** 2
+        shared = np.bincount(run, np.where(rare, letters, 0))
         shorter, longer = np.sort([found["letters"][heads], match["letters"][heads]], axis=0)
-        enough = shared >= np.minimum(np.minimum(COPY, 0.6 * longer), np.maximum(shorter, LONG))
-        # A short stretch that turns up again and again is as likely in any other text of this kind.
-        rare = np.minimum.reduceat(hits[order], starts) <= 16 + (shared / LONG) ** 2
-        identical = np.logical_or.reduceat((found["whole"] & match["whole"])[order], starts)
-        chosen, is_copy = identical | enough & rare, np.zeros(len(found), bool)
-        is_copy[order] = chosen[opens.cumsum() - 1]
+        enough = np.minimum(np.minimum(COPY, 0.6 * longer), np.maximum(shorter, LONG))
+        identical = np.bincount(run, (found["whole"] & match["whole"])[order]) > 0
+        chosen, is_copy = identical | (shared >= enough), np.zeros(len(found), bool)
+        is_copy[order] = chosen[run]
         return heads[chosen], tails[chosen], is_copy
 
     def spans(self, stretches: list[np.ndarray]) -> list[Span]:
