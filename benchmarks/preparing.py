@@ -1,56 +1,54 @@
-"""Preparing tokens from a UTF-8 text, and from ten times as much: time, memory and speed."""
+"""Preparing tokens from a UTF-8 text, and from ten times as much: time and peak memory."""
 
 import argparse
-import multiprocessing
-import os
+import random
 import tempfile
-import time
 from pathlib import Path
 
-from benchmarks.common import peak_memory, race, verdict
-from configs.settings import Reading
-from data.corpus import Corpus, write_tokens
-from data.text import Text
-from train import run_training
+from benchmarks.common import ROOT, python, verdict
+
+# The whole command, and then its peak memory in kB. Linux only.
+COMMAND = """
+import sys, heed
+heed.dispatch(sys.argv[1:])
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+"""
 
 
-def prepare(path: Path) -> tuple[float, int, Path]:
-    began = time.perf_counter()
-    folder = run_training(
-        {"sources": [path], "data_dir": path.parent / "tokens"}, prepare_only=True
-    )
-    return time.perf_counter() - began, peak_memory(), folder
+def enlarge(content: bytes, path: Path, shuffled: bool) -> None:
+    """Ten copies; or with their words shuffled, ten texts that share no passage."""
+    words = content.split(b" ")
+    with path.open("wb") as file:
+        for seed in range(10):
+            if shuffled and seed:
+                random.Random(seed).shuffle(words)
+            file.write(b" ".join(words))
+
+
+def prepare(path: Path, checkout: Path) -> tuple[float, float]:
+    arguments = "train", path.resolve(), "--prepare-only", "--vocab", 4096
+    seconds, output = python("-c", COMMAND, *arguments, cwd=checkout)
+    peak = int(output.split()[-1]) / 1000
+    print(f"{path.name}, {path.stat().st_size:,} bytes, {checkout}: {seconds:.1f} s, {peak:.0f} MB")
+    return seconds, peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
-    content = parser.parse_args().corpus.read_bytes()
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as scratch:
-        results = []
-        for copies in (1, 10):
-            path = Path(folder, f"{copies}.txt")
-            path.write_bytes(content * copies)
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                results.append(pool.apply(prepare, [path]))
-            seconds, memory, _ = results[-1]
-            print(f"{path.stat().st_size:,} bytes: {seconds:.1f} s, peak {memory / 1e6:,.0f} MB")
-        verdict("growth in time", results[1][0] / results[0][0], 11, at_most=True)
-        verdict("growth in memory", results[1][1] / results[0][1], 1.25, at_most=True)
-
-        tokenizer, text = Corpus(results[0][2]).tokenizer, Text(scratch)
-        span, _ = text.append([Path(folder, "1.txt")], Reading())
-        chunks = [part for chunk in text.chunks([span]) for part in chunk]
-        bare = tokenizer.encoding.encode_ordinary_batch  # type: ignore[attr-defined]
-        runners = {
-            "Heed": lambda: write_tokens(Path(folder, "tokens.bin"), text, [span], tokenizer),
-            "tiktoken": lambda: bare(chunks, num_threads=os.cpu_count()),
-        }
-        times = race(runners, rounds=2)
-    print(
-        ", ".join(f"{name} {len(content) / 1e6 / value:.1f} MB/s" for name, value in times.items())
-    )
-    verdict("speed beside bare tiktoken", times["tiktoken"] / times["Heed"], 0.8)
+    parser.add_argument("--peer", type=Path, help="a checkout of an earlier version of Heed")
+    options = parser.parse_args()
+    small_seconds, small_peak = prepare(options.corpus, ROOT)
+    for name in ("copies", "shuffled"):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, f"{name}.txt")
+            enlarge(options.corpus.read_bytes(), path, shuffled=name == "shuffled")
+            seconds, peak = prepare(path, ROOT)
+            verdict("growth in time", seconds / small_seconds, 11, at_most=True)
+            verdict("growth in memory", peak / small_peak, 1.25, at_most=True)
+            if options.peer:
+                ratio = seconds / prepare(path, options.peer)[0]
+                verdict("time beside the peer", ratio, 1.3, at_most=True)
 
 
 if __name__ == "__main__":

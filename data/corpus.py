@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,14 @@ class Corpus:
 
     def spelled(self, tokens: np.ndarray) -> Iterator[bytes]:
         """The text that the tokens were made from, in pieces."""
+        for start in range(0, len(tokens), CHUNK):
+            yield b"".join(self.spelling[tokens[start : start + CHUNK]])
+
+    @cached_property
+    def spelling(self) -> np.ndarray:
         table = np.array([*map(self.tokenizer.token_bytes, range(self.tokenizer.size))], object)
         table[list(self.tokenizer.separator)] = BOUNDARY
-        for start in range(0, len(tokens), CHUNK):
-            yield b"".join(table[tokens[start : start + CHUNK]])
+        return table
 
 
 def prepared(folder: Path, split: dict[str, Any] | None = None) -> Corpus | None:
@@ -109,7 +114,7 @@ class Survey:
         self.resumed = resumed if "corpus" in resumed else {}
         self.parent = parent if "corpus" in parent and not self.resumed else {}
         self.legacy = bool(self.resumed) and "split" not in resumed
-        self.pinned = self.resumed.get("split", {}).get("passages")
+        self.pinned = unpacked(self.resumed.get("split", {}).get("passages"))
         self.split: Split | None = None
 
         names = options.sources or [str(demo_file(self.root))]
@@ -120,16 +125,13 @@ class Survey:
             raise HeedError("--subset and --split apply only to an hf:NAME data set")
 
         # The tokens of every run that the first weights have been through, the last one first.
-        self.lineage = (
-            [parent["tokens"], *parent.get("split", {}).get("earlier", [])] if self.parent else []
-        )
+        ancestors = self.parent.get("split", {}).get("earlier", [])
+        self.lineage = [parent["tokens"], *ancestors] if self.parent else []
         roots = self.root, token_folder(self.parent.get("settings", {}).get("data_dir"))
         kept = (prepared(roots[0] / name) or prepared(roots[1] / name) for name in self.lineage)
         self.earlier = [corpus for corpus in kept if corpus]
 
-        marks = [
-            [(mark(name), part.is_named(name)) for name in part.found] for part in self.sources
-        ]
+        marks = [[mark(source, part) for source in part.found] for part in self.sources]
         reading = [getattr(options, field.name) for field in dataclasses.fields(Reading)]
         history = self.lineage, len(self.earlier), self.parent.get("split"), self.pinned
         self.memo = self.root / f"{digest(marks, reading, self.legacy, history)}.json"
@@ -167,23 +169,19 @@ class Survey:
         elif content == self.parent.get("corpus"):  # the very text of a run of format 1
             split = own_split(text, whole, None, legacy_split(text, whole[1]).val)
         else:
-            split = own_split(
-                text, whole, self.earlier_text(), unpacked(self.pinned) if self.pinned else []
-            )
-        self.split, self.known = (
-            split,
-            {
-                "text": content if self.legacy else digest(content, split.train, split.val),
-                "held_out": text.digest(split.val)[:24],
-                "size": split.size,
-                "distinct": min(1, split.size / max(1, length(split.train if val else [whole]))),
-                "alphabet": text.alphabet(split.train),
-                "split": split.record | ({"earlier": self.lineage} if self.lineage else {}),
-                "notes": split.notes,
-                "errors": [list(sources.errors.items()) for sources in self.sources],
-                "revisions": self.revisions,
-            },
-        )
+            split = own_split(text, whole, self.earlier_text(), self.pinned)
+        self.split = split
+        self.known = {
+            "text": content if self.legacy else digest(content, split.train, split.val),
+            "held_out": text.digest(split.val)[:24],
+            "size": split.size,
+            "distinct": min(1, split.size / max(1, length(split.train if val else [whole]))),
+            "alphabet": text.alphabet(split.train),
+            "split": split.record | ({"earlier": self.lineage} if self.lineage else {}),
+            "notes": split.notes,
+            "errors": [list(sources.errors.items()) for sources in self.sources],
+            "revisions": self.revisions,
+        }
         write(self.memo, json.dumps(self.known).encode())
         return split
 
@@ -235,12 +233,13 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps([1, *parts]).encode()).hexdigest()[:24]  # runs store these
 
 
-def mark(source: Source) -> str:
-    """Changes whenever a file's content does."""
+def mark(source: Source, sources: Sources) -> object:
+    """Changes whenever a file's content does, or the way that it is read."""
     if isinstance(source, str):
         return source
     with source.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() + suffix(source)
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    return content, suffix(source), sources.is_named(source)
 
 
 def revision(source: str) -> str | None:

@@ -52,7 +52,7 @@ def cell_text(cell: Any, numbers: bool = False) -> str:
     if numbers and isinstance(cell, int | float):
         return str(cell)
     if isinstance(cell, list) and all(map(is_turn, cell)):
-        turns = ((turn.get("role") or turn.get("from"), spoken(turn)) for turn in cell)
+        turns = ((turn.get("role") or turn.get("from") or "", spoken(turn)) for turn in cell)
         return "\n".join(f"{speaker}: {words}" for speaker, words in turns if words)
     found = type(cell).__name__
     raise HeedError(f"expected text and found {found}; choose another field with --column")
@@ -134,6 +134,12 @@ def is_unquoted(lines: Iterator[str]) -> bool:
     return stray or not (doubled or '"' in header)
 
 
+def is_spaced(lines: Iterator[str], separator: str) -> bool:
+    """A leading space belongs to its cell, unless the header or a "quoted cell" has one."""
+    before_quote = re.compile(f'[{separator}] +"[^"\n{separator}]')
+    return f"{separator} " in next(lines) or any(map(before_quote.search, lines))
+
+
 def csv_rows(path: Path, options: Reading, legacy: bool) -> Iterator[Sequence[Any]]:
     def lines(first: int) -> Iterator[str]:
         return islice(read_text(path, options.encoding, by_line=True), first, None)
@@ -143,15 +149,12 @@ def csv_rows(path: Path, options: Reading, legacy: bool) -> Iterator[Sequence[An
     if not names:
         return
     chosen = [names.index(name) for name in columns(names, options, path)]
-    dialect: dict[str, Any] = {}
-    if separator == "\t" or (suffix(path), separator) == (".tsv", "\0"):
+    dialect: dict[str, Any] = {"delimiter": separator, "strict": True}
+    if not legacy and (separator == "\t" or (suffix(path), separator) == (".tsv", "\0")):
         dialect["quoting"] = csv.QUOTE_NONE if is_unquoted(lines(above)) else csv.QUOTE_MINIMAL
-    else:  # typed as: 1, "hello there". Elsewhere a leading space belongs to the cell
-        spaced = re.compile(f'[{separator}] +"[^"\n{separator}]')
-        dialect["skipinitialspace"] = any(map(spaced.search, lines(above)))
-    reader = csv.reader(
-        lines(above), delimiter=separator, strict=True, **({} if legacy else dialect)
-    )
+    elif not legacy:
+        dialect["skipinitialspace"] = is_spaced(lines(above), separator)
+    reader = csv.reader(lines(above), **dialect)
     try:
         header = next(reader)
         for row in reader:

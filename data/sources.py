@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,12 +18,13 @@ from data.records import ARROW, CSV, JSON, Source, documents
 
 TOKEN_FOLDER = "heed-tokens"
 UNWANTED = {
-    "keys": "*.pem *.key *.crt *.ppk *.env *.tfstate id_rsa* id_dsa* id_ecdsa* id_ed25519*",
-    "backups": "*~ *.bak *.orig *.old *.swp *.tmp \\#*#",
-    "environments": "venv/ node_modules/ site-packages/ __pycache__/ *.egg-info/",
+    "secret": "*.pem *.key *.crt *.pub *.ppk *.env *.env.* *.tfstate credentials secrets.y*ml",
+    "backup": "*~ *.bak *.orig *.old *.swp *.tmp \\#*#",
+    "environment": "venv/ node_modules/ site-packages/ __pycache__/ *.egg-info/",
     "generated": "*.lock *.min.js *.min.css *.map *.svg",
 }
 PATTERNS = {kind: GitIgnoreSpec.from_lines(names.split()) for kind, names in UNWANTED.items()}
+READABLE = (*JSON, *CSV, *ARROW, ".txt", ".md")
 IGNORED, HEEDS = "git-ignored", "Heed's own"
 
 Rules = list[tuple[Path, GitIgnoreSpec]]  # the ignore files in force, the innermost first
@@ -39,15 +41,19 @@ class Sources:
         legacy: bool = False,
     ) -> None:
         self.names, self.options, self.legacy = names, options, legacy
-        self.skipped: dict[str, list[Source]] = defaultdict(list)
+        self.skipped: dict[Source, str] = {}  # with the reason
         self.errors: dict[int, str] = {}  # of the files that reading had to pass over, by index
         barred, found = set(map(identity, held_out)), dict[object, Source]()
         for source in (source for name in names for source in self.expand(name)):
             if identity(source) in barred:
-                self.skipped["held out"].append(source)
+                self.skipped[source] = "held out"
             else:
                 found.setdefault(identity(source), source)
         self.found = list(found.values())
+        # A glob can name what the folder around it would skip, and can reach a folder twice.
+        self.skipped = {
+            path: kind for path, kind in self.skipped.items() if identity(path) not in found
+        }
         self.named = {identity(name if is_hub(name) else Path(name).expanduser()) for name in names}
         if not self.found:
             raise HeedError(f"no text files to read in {listing(list(names))}{self.omissions()}")
@@ -76,10 +82,8 @@ class Sources:
 
     def folder(self, path: Path) -> list[Path]:
         """A corpus is often git-ignored itself, so ignore files never leave its folder empty."""
-        before = {kind: list(paths) for kind, paths in self.skipped.items()}
         found = self.inside(path, None if self.legacy else [])
-        if IGNORED in self.skipped and not any(map(self.is_readable, found)):
-            self.skipped = defaultdict(list, before)
+        if IGNORED in self.skipped.values() and not any(map(self.is_readable, found)):
             return self.inside(path, None)
         return found
 
@@ -93,11 +97,11 @@ class Sources:
         found = []
         for path in paths:
             if kind := self.reason_to_skip(path, rules or [], named):
-                self.skipped[kind].append(path)
+                self.skipped[path] = kind
+            elif path.is_dir():
+                found += self.inside(path, None if self.legacy else rules)
             else:
-                found += (
-                    self.inside(path, None if self.legacy else rules) if path.is_dir() else [path]
-                )
+                found.append(path)
         return found
 
     def reason_to_skip(self, path: Path, rules: Rules, named: bool) -> str | None:
@@ -107,7 +111,7 @@ class Sources:
         if not os.access(path, os.R_OK) or not (folder or path.is_file()):
             return "unreadable"
         if folder and (path.is_symlink() or is_heeds(path)):
-            return "linked folders" if path.is_symlink() else HEEDS
+            return "linked" if path.is_symlink() else HEEDS
         start = b"" if folder else first_bytes(path)
         if choosy and (kind := unwanted(path, start) or is_ignored(path, rules) and IGNORED):
             return kind
@@ -115,11 +119,7 @@ class Sources:
             return "not text"
         # A file that is named as text is left to its reader, which can say what is wrong.
         binary = b"\0" in start or start.startswith(b"%PDF")
-        return (
-            "not text"
-            if binary and suffix(path) not in (*JSON, *CSV, *ARROW, ".txt", ".md")
-            else None
-        )
+        return "not text" if binary and suffix(path) not in READABLE else None
 
     def is_readable(self, path: Path) -> bool:
         try:
@@ -128,16 +128,15 @@ class Sources:
             return False
 
     def omissions(self) -> str:
-        kinds = (
-            f"{len(paths):,} {kind} ({listing([Path(path).name for path in paths], 3)})"
-            for kind, paths in self.skipped.items()
-        )
-        return "; skipped " + ", ".join(kinds) if self.skipped else ""
+        names = defaultdict(list)
+        for path, kind in self.skipped.items():
+            names[kind].append(Path(path).name)
+        kinds = (f"{len(group):,} {kind} ({listing(group, 3)})" for kind, group in names.items())
+        return "; skipped " + ", ".join(kinds) if names else ""
 
     def report(self) -> None:
         """Say what was read of the folders and globs, and what was not."""
-        if self.errors:
-            self.skipped["unreadable"] += [self.found[index] for index in self.errors]
+        self.skipped |= {self.found[index]: "unreadable" for index in self.errors}
         read = [Path(path) for index, path in enumerate(self.found) if index not in self.errors]
         if self.skipped or not all(map(self.is_named, self.found)):
             kinds = Counter(suffix(path) or "other" for path in read).most_common()
@@ -170,12 +169,13 @@ def first_bytes(path: Path) -> bytes:
 
 def unwanted(path: Path, start: bytes) -> str | None:
     """What kind of clutter this is, by its name or by what it holds."""
-    if start.lstrip().startswith(b"-----BEGIN "):
-        return "keys"
-    if b"<title>Heed" in start or (path / "model.safetensors").exists():
+    if re.search(rb"(?m)^-----BEGIN .*PRIVATE KEY", start):
+        return "secret"
+    is_export = (path / "model.safetensors").exists() and (path / "config.json").exists()
+    if is_export or suffix(path) == ".html" and b"<title>Heed" in start:
         return HEEDS
     if (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists():
-        return "environments"
+        return "environment"
     name = path.name.lower() + ("/" if path.is_dir() else "")
     return next((kind for kind, spec in PATTERNS.items() if spec.match_file(name)), None)
 

@@ -171,7 +171,9 @@ def packed(spans: list[Span]) -> str:
     return base64.b64encode(zlib.compress(steps.tobytes())).decode()
 
 
-def unpacked(passages: str) -> list[Span]:
+def unpacked(passages: str | None) -> list[Span]:
+    if not passages:
+        return []
     edges = np.frombuffer(zlib.decompress(base64.b64decode(passages)), "<i8").cumsum().tolist()
     return list(zip(edges[0::2], edges[1::2], strict=True))
 

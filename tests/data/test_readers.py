@@ -149,6 +149,7 @@ def test_quotes_in_a_plain_tsv_are_text(read, cells, row):
 
 def test_a_space_before_a_quoted_cell_is_no_part_of_it(read):
     assert read("a.csv", 'id,text\n1, "hello there"\n2, "a, b"') == ["hello there", "a, b"]
+    assert read("a.csv", "id, text\n1, hello") == ["hello"]
     assert read("a.tsv", 'text\n"Hello," she said.\nPlain') == ['"Hello," she said.', "Plain"]
 
 

@@ -32,13 +32,14 @@ def test_an_untidy_folder_gives_its_text_in_order_and_counts_the_rest(saved, cap
         "runs/r/config.yaml": "heed_format: 1",
         "page.html": "<!doctype html><title>Heed: attention</title>",
         "deploy": "-----BEGIN OPENSSH PRIVATE KEY-----",
+        "export/config.json": "{}",
         "c.png": b"\0",
     }
     folder = saved(files)
     assert read(folder, folder / "b.md") == text
     report = capsys.readouterr().err
     assert report.startswith("read 5 files (2 .md, 1 .log, 1 .py, 1 .txt); skipped ")
-    kinds = ["4 git-ignored", "3 keys", "1 backups", "3 environments", "3 Heed's own", "3 hidden"]
+    kinds = ["4 git-ignored", "3 secret", "1 backup", "3 environment", "3 Heed's own", "3 hidden"]
     assert all(kind in report for kind in [*kinds, "1 not text (c.png)"])
 
 
