@@ -1,1 +1,1 @@
-"""Generation: the decode loop, its filters and the check on the cache."""
+"""What sample.py plugs in: filters, text in and out, the checks on the cache, and --copied."""

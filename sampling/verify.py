@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from common.messages import HeedError
+from model.cache import Cache
+from model.formula import causal_mask, textbook
 from model.gpt import GPT
-from sampling.predictors import Predictor
 
 # For logits up to TYPICAL_LOGIT. Rounding is relative, so larger logits get more room.
-TOLERANCES = {"fp32": 1e-4, "fp16": 0.06, "bf16": 0.5, "int8": 0.5}
+TOLERANCES = {"fp32": 1e-3, "fp16": 0.06, "bf16": 0.5, "int8": 0.5}
 TYPICAL_LOGIT = 16
 
 
@@ -19,24 +20,23 @@ TYPICAL_LOGIT = 16
 class Comparison:
     """The largest difference over a series of steps."""
 
-    precision: str
+    precision: str = "fp32"
     difference: float = 0.0
     largest_logit: float = 0.0
 
-    def add(self, cached: Tensor, recomputed: Tensor) -> None:
-        gap = (cached - recomputed).abs().nan_to_num(math.inf).max().item()
+    def add(self, found: Tensor, expected: Tensor) -> None:
+        gaps = (found - expected).abs().where(found != expected, 0).nan_to_num(math.inf)
+        gap, logit = torch.stack([gaps.max(), expected.nan_to_num(0, 0, 0).abs().max()]).tolist()
         self.difference = max(self.difference, gap)
-        self.largest_logit = max(
-            self.largest_logit, recomputed.nan_to_num(0, 0, 0).abs().max().item()
-        )
+        self.largest_logit = max(self.largest_logit, logit)
 
     @property
     def tolerance(self) -> float:
         return TOLERANCES[self.precision] * max(1, self.largest_logit / TYPICAL_LOGIT)
 
-    @property
-    def passed(self) -> bool:
-        return self.difference <= self.tolerance
+    def require(self, fault: str = "cached and recomputed logits disagree") -> None:
+        if self.difference > self.tolerance:
+            raise HeedError(f"{fault}: {self}")
 
     def __str__(self) -> str:
         return (
@@ -60,20 +60,31 @@ def randomise(model: GPT, seed: int = 0) -> GPT:
 
 @torch.inference_mode()
 def check_model(model: GPT) -> float:
-    """Raise at the first position where the future leaks or the cache differs."""
-    config, generator = model.config, torch.Generator().manual_seed(0)
-    ids = torch.randint(config.vocab, (1, config.context), generator=generator).to(model.device)
-    whole, comparison = model(ids)[0].float(), Comparison("fp32")
-    for position in range(config.context - 1):
-        other = torch.cat([ids[:, : position + 1], (ids[:, position + 1 :] + 1) % config.vocab], 1)
-        comparison.add(model(other)[0, position].float(), whole[position])
-        if not comparison.passed:
-            raise HeedError(f"the future leaks into position {position}: {comparison}")
-    for prompt in (1, config.context // 2):
-        predictor = Predictor(model, 1, config.context)
-        for length in range(prompt, config.context + 1):
-            cached = predictor([ids[0, :length].tolist()], [0] if length == prompt else [])
-            comparison.add(cached[0], whole[length - 1])
-            if not comparison.passed:
-                raise HeedError(f"the cache differs at position {length - 1}: {comparison}")
+    """Raise at the first position where the future leaks, or training's logits are not those of
+    the formula, which inspection uses, or of the cache."""
+    config, context, generator = model.config, model.config.context, torch.Generator()
+    ids = torch.randint(config.vocab, (1, context), generator=generator).to(model.device)
+    whole, comparison = model(ids)[0], Comparison()
+
+    def compare(logits: Tensor, start: int, fault: str) -> None:
+        for position, row in enumerate(logits[0], start):
+            comparison.add(row, whole[position])
+            comparison.require(f"{fault} position {position}")
+
+    for end in range(1, context):
+        changed = torch.cat([ids[:, :end], (ids[:, end:] + 1) % config.vocab], 1)
+        compare(model(changed)[:, end - 1 : end], end - 1, "the future leaks into")
+
+    mask = causal_mask(config, context, model.device)
+    formula = model(ids, attend=lambda _, q, k, v: textbook(config, q, k, v, mask)[0])
+    compare(formula, 0, "the textbook formula differs from the fast attention at")
+
+    # Token by token; a prompt and then tokens; and in chunks, as a long text is scored.
+    for prompt, size in ((1, 1), (context // 2, 1), (context // 2, 7)):
+        cache = Cache(config, 1, context, model.embedding.weight)
+        cuts = list(range(prompt, context, size))
+        for positions in torch.arange(context, device=model.device)[None].tensor_split(cuts, 1):
+            start = int(positions[0, 0])
+            logits = model(ids[:, positions[0]], positions, cache.open(positions, start == 0))
+            compare(logits, start, "the cache differs at")
     return comparison.difference

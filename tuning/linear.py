@@ -1,4 +1,4 @@
-"""Weights laid out for decoding, which reads every matrix once for each token."""
+"""A linear layer for each kind of weight. Decoding reads every matrix once for each token."""
 
 import math
 
@@ -8,83 +8,162 @@ from torch import Tensor, nn
 
 from common.devices import native_bf16
 from model.gpt import GPT
+from tuning import enabled
 
-# Weights. Above this on x86, torch's usual kernels reach half of the speed that others do.
-LARGE = 2**17 if torch.backends.mkl.is_available() else math.inf
+SMALL = 2**17  # weights; up to here a product costs less than the calls around a better kernel
+FEW = 16  # tokens; beyond these, widening an 8-bit matrix once costs less than doing so for each
+PARTS = 4  # a core reads several distant places at once much faster than one
+X86 = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-class PackedLinear(nn.Module):
-    """A linear layer in 32 or 16 bits, or in 8 with a scale for each row."""
-
-    scale: Tensor | None
-    columns: Tensor
-    shares: Tensor
-
-    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
-        super().__init__()
-        scale = None
-        if dtype == torch.int8:
-            scale = (weight.abs().amax(dim=1).clamp(min=1e-12) / 127).bfloat16()
-            weight = (weight.float() / scale[:, None]).round().clamp(-127, 127)
-        same = weight.dtype == dtype  # then a tied head stays tied
-        self.weight = weight if same else nn.Parameter(weight.to(dtype), requires_grad=False)
-        self.register_buffer("scale", scale)
-        self.native = not weight.is_cpu or (dtype == torch.bfloat16 and native_bf16(weight.device))
-        self.by_columns = weight.is_cpu and scale is None and weight.numel() > LARGE
-        if self.by_columns:
-            self.weight.data = self.weight.T.contiguous().T
-            columns = torch.arange(weight.size(1))
-            shares = columns[:: math.ceil(len(columns) / torch.get_num_threads())].contiguous()
-            self.register_buffer("columns", columns, persistent=False)
-            self.register_buffer("shares", shares, persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight, alone = self.weight, x.numel() == x.size(-1)
-        if alone and self.by_columns and not torch.is_grad_enabled():
-            # The product is a weighted sum of columns. Each thread sums a share of them, in the
-            # one kernel of torch's that fetches memory ahead of itself.
-            table, amounts = weight.detach().T, x.flatten().type_as(weight)
-            sums = torch.embedding_bag(table, self.columns, self.shares, per_sample_weights=amounts)
-            return sums[0].sum(0, dtype=x.dtype).view(*x.shape[:-1], -1)
-        if weight.dtype == x.dtype and weight.ndim == 2:
-            return product(x, weight)
-        scale = self.scale
-        if weight.ndim == 3 or (alone and torch.compiler.is_compiling()):
-            slabs = weight if weight.ndim == 3 else weight[None]
-            y = (slabs.float() * x.view(len(slabs), 1, -1)).sum(0).sum(-1)  # widens as it reads
-        elif scale is None and (alone or self.native):
-            y = F.linear(x.type_as(weight), weight)
-        elif scale is not None and alone and x.is_cpu and x.size(-1) % 16 == 0:  # or it crashes
-            y, scale = torch._weight_int8pack_mm(x.view(1, -1).bfloat16(), weight, scale), None
-        else:  # scaled first, or sums of whole numbers overflow fp16
-            wide = weight.type_as(x)
-            y, scale = product(x, wide if scale is None else wide.mul_(scale[:, None])), None
-        return (y if scale is None else y * scale).view(*x.shape[:-1], -1).type_as(x)
+def converted(model: GPT, dtype: torch.dtype, int8: bool) -> GPT:
+    """On a CPU only the matrices shrink: small 16-bit operations are slower there than fp32."""
+    tuned = enabled() and model.device.type == "cpu"
+    if not tuned:
+        model.to(dtype)
+    for name, layer in list(model.named_modules()):
+        if type(layer) is nn.Linear and layer.bias is None:
+            if int8:
+                model.set_submodule(name, Int8Linear(layer.weight.detach(), tuned))
+            elif tuned and dtype != torch.float32:
+                model.set_submodule(name, HalfLinear(layer.weight.detach().to(dtype)))
+            elif tuned:
+                layer.__class__ = FloatLinear
+        elif type(layer) is nn.RMSNorm and tuned and layer.elementwise_affine and layer.eps:
+            layer.__class__ = OneTokenNorm
+    return model
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    large = weight.numel() > LARGE and x.is_cpu and x.dtype == torch.float32
-    if large and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+    """F.linear. In fp32 on x86, its library uses one core for one token, and half speed for more."""
+    large = X86 and weight.numel() > SMALL and x.is_cpu and x.dtype == weight.dtype == torch.float32
+    if not large or torch.is_grad_enabled():
+        return F.linear(x, weight)
+    threads = torch.get_num_threads()
+    if x.numel() > x.size(-1) or len(weight) % threads:
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    # For a batch of single tokens, a CPU is much faster with the matrix on the left.
-    if x.ndim == 3 and x.size(1) == 1 and x.size(0) > 1 and x.is_cpu:
-        return (weight @ x[:, 0].T).T.contiguous()[:, None]
-    return F.linear(x, weight)
+    shares = weight.unflatten(0, (threads, -1))
+    return torch.bmm(shares, x.reshape(1, -1).T.expand(threads, -1, 1)).view(*x.shape[:-1], -1)
 
 
-def in_slabs(weight: Tensor) -> Tensor:
-    """[slab, row, column]: a core reads several distant places at once much faster than one."""
-    count = next((n for n in (6, 4, 5, 3, 2) if weight.size(1) % (16 * n) == 0), 1)
-    return weight.unflatten(1, (count, -1)).transpose(0, 1).contiguous()
+def summed(x: Tensor, weight: Tensor) -> Tensor:
+    """One token's product as sums, from which the compiler makes a loop that widens as it reads."""
+    parts = weight.chunk(PARTS if x.is_cpu else 1)
+    return torch.cat([(part.float() * x.float()).sum(-1) for part in parts], -1)
 
 
-@torch.no_grad()
-def pack(model: GPT, dtype: torch.dtype, int8: bool) -> GPT:
-    """On a CPU only the matrices shrink: small 16-bit operations are slower there than fp32."""
-    on_cpu = model.device.type == "cpu"
-    if not on_cpu:
-        model.to(dtype)
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.Linear) and layer.bias is None and (int8 or on_cpu):
-            model.set_submodule(name, PackedLinear(layer.weight, torch.int8 if int8 else dtype))
-    return model
+def compiling_one(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() and x.shape[:-1] == (1, 1)
+
+
+class FloatLinear(nn.Linear):
+    """nn.Linear with the same weight in the same layout, and a better choice of kernel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return summed(x, self.weight) if compiling_one(x) else product(x, self.weight)
+
+
+class NarrowLinear(nn.Module):
+    """A weight of 16 or 8 bits; and the same values as `wide`, where those are as quick to read."""
+
+    wide: Tensor | None
+
+    def __init__(self, weight: Tensor, wide: Tensor | None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.register_buffer("wide", wide, persistent=False)
+
+    def arrange(self, compiled: bool) -> None:
+        """Lay the weight out for decoding one text."""
+
+
+class HalfLinear(NarrowLinear):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight, weight.float() if weight.numel() <= SMALL else None)
+        self.native = weight.dtype == torch.bfloat16 and native_bf16(weight.device)
+        self.columns = torch.arange(weight.size(1))
+        self.shares = self.columns[:: math.ceil(weight.size(1) / torch.get_num_threads())].clone()
+
+    def arrange(self, compiled: bool) -> None:
+        by_columns = X86 and self.wide is None and not compiled
+        self.weight.data = self.weight.T.contiguous().T if by_columns else self.weight.contiguous()
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, alone = self.weight, x.numel() == x.size(-1)
+        if compiling_one(x):
+            return summed(x, weight)
+        if self.wide is not None:
+            return F.linear(x, self.wide)
+        if alone and not weight.is_contiguous() and not x.requires_grad:
+            # The product is a weighted sum of columns. Each thread sums a share of them, in the
+            # one kernel of torch's that fetches memory ahead of itself.
+            amounts = x.flatten().type_as(weight)
+            sums = torch.embedding_bag(weight.T, self.columns, self.shares, False, 0, False, amounts)
+            return sums[0].sum(0, dtype=x.dtype).view(*x.shape[:-1], -1)
+        if alone or self.native:
+            return F.linear(x.type_as(weight), weight).type_as(x)
+        return product(x, weight.float())
+
+
+class Int8Linear(NarrowLinear):
+    """Whole numbers, and a scale for each row."""
+
+    scale: Tensor
+    triples: Tensor | None
+
+    def __init__(self, weight: Tensor, tuned: bool) -> None:
+        # torch's kernel takes the scales in bf16, and crashes on other widths.
+        scale = (weight.float().abs().amax(1).clamp(min=1e-12) / 127).bfloat16().float()
+        whole = (weight / scale[:, None]).round().clamp(-127, 127)
+        kernel = tuned and hasattr(torch, "_weight_int8pack_mm") and weight.size(1) % 16 == 0
+        narrow = kernel and weight.numel() > SMALL
+        wide = None if narrow else (whole * scale[:, None]).type_as(weight)
+        super().__init__(whole.to(torch.int8), wide)
+        self.register_buffer("scale", scale.bfloat16() if tuned else scale)
+        self.register_buffer("triples", None, persistent=False)
+
+    def arrange(self, compiled: bool) -> None:
+        """Without AVX-512, compiled code is slow to load bytes, so three go in a float's digits."""
+        if compiled and self.triples is None and torch.backends.cpu.get_cpu_capability() != "AVX512":
+            first, second, third = thirds(self.weight.float())
+            self.triples = first + second / 256 + third / 256**2
+
+    def forward(self, x: Tensor) -> Tensor:
+        if compiling_one(x):
+            whole = summed(x, self.weight) if self.triples is None else unpacked(x, self.triples)
+            return (whole * self.scale).type_as(x)
+        if self.wide is not None:
+            return product(x, self.wide)
+        if x.requires_grad or (not torch.compiler.is_compiling() and x.numel() > FEW * x.size(-1)):
+            return product(x, self.weight.float()) * self.scale
+        rows = x.reshape(-1, x.size(-1)).bfloat16().contiguous()
+        y = torch._weight_int8pack_mm(rows, self.weight, self.scale)
+        return y.view(*x.shape[:-1], -1).type_as(x)
+
+
+def thirds(x: Tensor) -> tuple[Tensor, ...]:
+    return F.pad(x, (0, -x.size(-1) % 24)).chunk(3, -1)  # each of whole vectors of eight
+
+
+def unpacked(x: Tensor, triples: Tensor) -> Tensor:
+    """`summed`, taking each float apart as it is read. No step of that rounds."""
+    (a, b, c), sums = thirds(x), []
+    for part in triples.chunk(PARTS):
+        first = part.round()
+        rest = (part - first) * 256
+        second = rest.round()
+        sums.append((first * a + second * b + (rest - second) * (256 * c)).sum(-1))
+    return torch.cat(sums, -1)
+
+
+class OneTokenNorm(nn.RMSNorm):
+    """A step pays by the operation, and on a CPU torch's norm is seven."""
+
+    zero = torch.zeros((), device="cpu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        eager = x.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if not eager or x.numel() > x.size(-1):
+            return super().forward(x)
+        scale = (torch.linalg.vector_norm(x).item() ** 2 / x.numel() + self.eps) ** -0.5
+        return torch.addcmul(self.zero, x, self.weight, value=scale)
