@@ -86,7 +86,9 @@ class Cache:
             if restart:
                 output = causal_attention(config, query, key, value)
             else:
-                output = fused(query, torch.cat([keys, key], 2), torch.cat([values, value], 2), mask)
+                output = fused(
+                    query, torch.cat([keys, key], 2), torch.cat([values, value], 2), mask
+                )
             keys.index_copy_(2, slots, key.index_select(2, kept))
             values.index_copy_(2, slots, value.index_select(2, kept))
             return output

@@ -71,7 +71,9 @@ class Prompter:
 class Continuation:
     """One generated text: tokens in, whole characters out, until something ends it."""
 
-    def __init__(self, prompt: Prompt, sample: int, tokenizer: Tokenizer, options: Sampling, precision: str) -> None:
+    def __init__(
+        self, prompt: Prompt, sample: int, tokenizer: Tokenizer, options: Sampling, precision: str
+    ) -> None:
         self.prompt, self.tokenizer, self.options = prompt, tokenizer, options
         seed = None if options.seed is None else f"{options.seed} {sample} {prompt.ids}"
         self.random = random.Random(seed)

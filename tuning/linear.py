@@ -35,7 +35,7 @@ def converted(model: GPT, dtype: torch.dtype, int8: bool) -> GPT:
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    """F.linear. In fp32 on x86, its library uses one core for one token, and half speed for more."""
+    """F.linear. In fp32 on x86 that may use one core for one token, and half speed for more."""
     large = X86 and weight.numel() > SMALL and x.is_cpu and x.dtype == weight.dtype == torch.float32
     if not large or torch.is_grad_enabled():
         return F.linear(x, weight)
@@ -98,7 +98,9 @@ class HalfLinear(NarrowLinear):
             # The product is a weighted sum of columns. Each thread sums a share of them, in the
             # one kernel of torch's that fetches memory ahead of itself.
             amounts = x.flatten().type_as(weight)
-            sums = torch.embedding_bag(weight.T, self.columns, self.shares, False, 0, False, amounts)
+            sums = torch.embedding_bag(
+                weight.T, self.columns, self.shares, False, 0, False, amounts
+            )
             return sums[0].sum(0, dtype=x.dtype).view(*x.shape[:-1], -1)
         if alone or self.native:
             return F.linear(x.type_as(weight), weight).type_as(x)
@@ -124,7 +126,11 @@ class Int8Linear(NarrowLinear):
 
     def arrange(self, compiled: bool) -> None:
         """Without AVX-512, compiled code is slow to load bytes, so three go in a float's digits."""
-        if compiled and self.triples is None and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        if (
+            compiled
+            and self.triples is None
+            and torch.backends.cpu.get_cpu_capability() != "AVX512"
+        ):
             first, second, third = thirds(self.weight.float())
             self.triples = first + second / 256 + third / 256**2
 

@@ -39,7 +39,7 @@ def test_no_token_sees_the_future(seed):
 def test_the_cache_is_as_small_as_each_variant_allows():
     def size(length, **shape):
         cache = Cache(ModelConfig(**shape), 1, length, torch.zeros(1))
-        return sum(tensor.numel() for tensor in cache.keys + cache.values + cache.sums)
+        return sum(tensor.numel() for tensor in cache.tensors[1:])
 
     per_token = 2 * 2 * 64
     assert size(100) == 100 * per_token == 4 * size(100, kv_heads=1)
@@ -71,10 +71,7 @@ def stale_slot(monkeypatch):
 
         def forgetful(layer, query, key, value):
             if positions[0, 0] == 8:  # this token's slot keeps what its neighbour wrote
-                key, value = (
-                    self.keys[layer][:, :, 7:8].clone(),
-                    self.values[layer][:, :, 7:8].clone(),
-                )
+                key, value = (x[:, :, 7:8].clone() for x in self.layers[layer])
             return attend(layer, query, key, value)
 
         return forgetful
@@ -105,3 +102,43 @@ def test_check_finds_a_leak_of_the_future(monkeypatch):
     monkeypatch.setattr(model.kernels, "fused", unmasked)
     with pytest.raises(HeedError, match="future leaks into position 0"):
         heed.check()
+
+
+class Dilated(heed.Variant):
+    """A key leaves the view and comes back."""
+
+    def sees(self, config, query, key):
+        return (query - key) % 2 == 0
+
+
+class Forgetful(Dilated):
+    def slot(self, config, key):
+        return key % 10
+
+
+class MaskedLinear(Dilated):
+    softmax = False
+
+
+def test_check_passes_a_new_variant_only_if_every_path_follows_it(monkeypatch):
+    for variant in (Dilated, Forgetful, MaskedLinear):
+        monkeypatch.setitem(heed.VARIANTS, variant.__name__, variant())
+    assert heed.check(attention="Dilated") < 1e-4
+    with pytest.raises(HeedError, match="cache differs at position 10:"):
+        heed.check(attention="Forgetful")
+    with pytest.raises(HeedError, match=r"formula differs .* position 1:"):
+        heed.check(attention="MaskedLinear")
+
+
+def test_check_passes_a_network_only_if_the_cache_can_follow_it():
+    class Capped(GPT):
+        def forward(self, *inputs, **keywords):
+            return super().forward(*inputs, **keywords).tanh()
+
+    class Smeared(GPT):
+        def forward(self, *inputs, **keywords):
+            return super().forward(*inputs, **keywords).cumsum(1)
+
+    assert heed.check(network=Capped, context=20) < 1e-4
+    with pytest.raises(HeedError, match="cache differs at position 1:"):
+        heed.check(network=Smeared, context=20)
