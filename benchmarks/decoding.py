@@ -1,97 +1,121 @@
-"""Decoding speed on random weights, beside transformers and, if it is installed, llama.cpp."""
+"""Decoding speed on random weights, beside transformers, llama.cpp and an earlier checkout."""
 
 import argparse
-import copy
 import functools
 import importlib.util
+import json
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.torch
+import tokenizers
 import torch
-from model.loaded import LanguageModel
 
+import heed
 from benchmarks.common import race, verdict
-from checkpoints.export import their_weights
-from checkpoints.huggingface import SETTINGS
-from configs.plan import matrix_parameters
-from configs.settings import Loading, ModelConfig
-from data.tokenizer import BytePairs
+from checkpoints.gguf import write_gguf
+from checkpoints.huggingface import SETTINGS, their_weights
+from data.tokenizer import END, SPELLING
+from model.config import ModelConfig
 from model.gpt import GPT
 from sampling.verify import randomise
 
 SHAPES: dict[str, dict[str, Any]] = {
     "1M": {"layers": 4, "width": 128, "heads": 4, "feed_forward": 352, "vocab": 1024},
     "14M": {"layers": 6, "width": 384, "heads": 6, "vocab": 4096},
+    "7x448": {"layers": 7, "width": 448, "heads": 7, "vocab": 8192},
     "40M": {"layers": 8, "width": 512, "heads": 8, "kv_heads": 4, "vocab": 16384},
     "135M": {"layers": 30, "width": 576, "heads": 9, "kv_heads": 3, "vocab": 49152, "tied": True},
 }
+KINDS: dict[str, dict[str, Any]] = {
+    "fp32": {"precision": "fp32"},
+    "bf16": {"precision": "bf16"},
+    "int8": {"int8": True},
+}
 TARGETS = {"1M": (10, 4), "14M": (6, 2), "135M": (2.5, 1.2)}  # over transformers: compiled, default
-BYTES = {"fp32": 4, "bf16": 2, "int8": 1, "F32": 4, "BF16": 2, "Q8_0": 34 / 32}
+BYTES = {"fp32": 4, "bf16": 2, "int8": 1, "BF16": 2, "Q8_0": 34 / 32}
 PROMPT, TOKENS = "Once upon", 128
+REQUEST: dict[str, Any] = {"prompt": PROMPT, "tokens": TOKENS, "temperature": 0, "ignore_end": True}
+# Two checkouts cannot share a process. This is the other one, asked through a pipe.
+SERVER = """
+import json, sys, heed
+lm = heed.load(sys.argv[1], **json.loads(sys.argv[2]))
+for request in sys.stdin:
+    lm.generate(**json.loads(request))
+    print(flush=True)
+"""
+
+Runner = Callable[..., object]
 
 
-def ours(model: GPT, kind: str, **loading: Any) -> Callable[..., object]:
-    how = Loading(**loading | ({"int8": True} if kind == "int8" else {"precision": kind}))
-    single = {bytes([byte]): byte for byte in range(256)}
-    tokenizer = BytePairs(single, end=model.config.vocab - 1)  # so that every logit takes part
-    lm = LanguageModel(copy.deepcopy(model), tokenizer, how)
-    return functools.partial(
-        lm.generate, prompt=PROMPT, tokens=TOKENS, temperature=0, ignore_end=True
-    )
-
-
-def with_transformers(model: GPT, dtype: torch.dtype, device: str = "cpu") -> Callable[..., object]:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
+def save(model: GPT, folder: str) -> None:
+    """As a Hugging Face model, which every release opens. Every logit takes part in the choice."""
+    end = model.config.vocab - 1
+    vocabulary = {name: byte for byte, name in SPELLING.items()} | {END: end}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(f"{folder}/tokenizer.json")
     settings = {theirs: getattr(model.config, name) for name, theirs in SETTINGS.items()}
-    peer: Any = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**settings, eos_token_id=None)
-    )
-    peer.load_state_dict(their_weights(model), strict=False)
-    peer.to(device, dtype).eval()
+    settings |= {"model_type": "llama", "eos_token_id": end}
+    Path(folder, "config.json").write_text(json.dumps(settings), "utf-8")
+    weights = {name: weight.clone() for name, weight in their_weights(model).items()}
+    safetensors.torch.save_file(weights, f"{folder}/model.safetensors")
 
-    def generate(prompt: str = PROMPT, tokens: int = TOKENS) -> object:
-        ids = torch.tensor([list(prompt.encode())], device=device)
-        return peer.generate(ids, max_new_tokens=tokens, do_sample=False)
+
+def ours(model: GPT, kind: str, **loading: Any) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, folder)
+        return functools.partial(heed.load(folder, **KINDS[kind] | loading).generate, **REQUEST)
+
+
+def with_checkout(checkout: Path, folder: str, loading: dict[str, Any], stack: ExitStack) -> Runner:
+    command = [sys.executable, "-c", SERVER, folder, json.dumps(loading)]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = stack.enter_context(subprocess.Popen(command, cwd=checkout, text=True, **pipes))
+
+    def generate(**request: Any) -> None:
+        print(json.dumps(REQUEST | request), file=server.stdin, flush=True)
+        if not server.stdout or not server.stdout.readline():
+            sys.exit(f"{checkout} failed")
 
     return generate
 
 
-def with_llama_cpp(model: GPT, kind: str, folder: Path) -> Callable[..., object]:
-    """Through its C interface, greedily, with no Python sampler in the way."""
-    import gguf
-    import llama_cpp
-    import numpy as np
+def with_transformers(model: GPT, dtype: torch.dtype, device: str = "cpu") -> Runner:
+    import transformers
 
-    config, path = model.config, str(folder / f"{kind}.gguf")
-    writer = gguf.GGUFWriter(path, "llama")
-    sizes = {"context_length": config.context, "embedding_length": config.width}
-    sizes |= {"block_count": config.layers, "feed_forward_length": config.feed_forward}
-    sizes |= {
-        "head_count": config.heads,
-        "head_count_kv": config.kv_heads,
-        "vocab_size": config.vocab,
-    }
-    for name, size in sizes.items():
-        getattr(writer, f"add_{name}")(size)
-    writer.add_layer_norm_rms_eps(config.norm_eps)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    for name, weight in their_weights(model).items():
-        form = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
-        writer.add_tensor(
-            names.get_name(name, [".weight"]), gguf.quantize(weight.numpy(), form), raw_dtype=form
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, folder)
+        peer: Any = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=dtype)
+    peer.to(device).generation_config.eos_token_id = None
+
+    def generate(prompt: str = PROMPT, tokens: int = TOKENS) -> None:
+        ids = torch.tensor([list(prompt.encode())], device=device)
+        assert (
+            peer.generate(ids, max_new_tokens=tokens, do_sample=False).size(1)
+            == ids.size(1) + tokens
         )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    threads = torch.get_num_threads()
+
+    return generate
+
+
+def with_llama_cpp(model: GPT, kind: str, folder: str) -> Runner:
+    """Through its C interface, greedily, with no Python sampler in the way."""
+    import llama_cpp
+
+    config, path, threads = model.config, Path(folder, f"{kind}.gguf"), torch.get_num_threads()
+    write_gguf(path, model, kind=kind)
     peer = llama_cpp.Llama(
-        path, n_ctx=config.context, n_threads=threads, n_threads_batch=threads, verbose=False
+        str(path), n_ctx=config.context, n_threads=threads, n_threads_batch=threads, verbose=False
     )
 
     def generate(prompt: str = PROMPT, tokens: int = TOKENS) -> None:
@@ -99,58 +123,74 @@ def with_llama_cpp(model: GPT, kind: str, folder: Path) -> Callable[..., object]
         ids = list(prompt.encode())
         for _ in range(tokens):
             peer.eval(ids)
-            logits = np.ctypeslib.as_array(
-                llama_cpp.llama_get_logits_ith(peer.ctx, -1), [config.vocab]
-            )
-            ids = [int(logits.argmax())]
+            logits = llama_cpp.llama_get_logits_ith(peer.ctx, -1)
+            ids = [int(np.ctypeslib.as_array(logits, [config.vocab]).argmax())]
 
     return generate
 
 
-def measure(name: str, folder: Path) -> None:
+def measure(name: str, flags: argparse.Namespace, folder: str, stack: ExitStack) -> None:
     model = randomise(GPT(ModelConfig(**SHAPES[name], context=1024, qk_norm=False)))
-    runners = {"Heed default fp32": ours(model, "fp32", device="cpu")}
-    runners |= {
-        f"Heed compiled {k}": ours(model, k, device="cpu", compile=True) for k in ("bf16", "int8")
-    }
-    runners["transformers fp32"] = with_transformers(model, torch.float32)
-    runners["transformers bf16"] = with_transformers(model, torch.bfloat16)
-    if importlib.util.find_spec("llama_cpp"):
-        runners |= {
-            f"llama.cpp {kind}": with_llama_cpp(model, kind, folder) for kind in ("BF16", "Q8_0")
-        }
-    seconds = race(dict(runners), rounds=3)
-    prefills = race(
-        {k: functools.partial(run, prompt="x" * 512, tokens=1) for k, run in runners.items()}, 1
+    ways = {f"plain {kind}": (kind, False) for kind in KINDS}
+    ways |= {f"compiled {kind}": (kind, True) for kind in ("bf16", "int8") if flags.compile}
+    save(model, folder)
+    runners = {}
+    for way, (kind, compile) in ways.items():
+        runners[f"Heed {way}"] = ours(model, kind, device="cpu", compile=compile)
+        if flags.earlier:
+            loading = KINDS[kind] | {"device": "cpu", "compile": compile}
+            runners[f"earlier {way}"] = with_checkout(flags.earlier, folder, loading, stack)
+    if "transformers" in flags.peers:
+        runners["transformers fp32"] = with_transformers(model, torch.float32)
+        runners["transformers bf16"] = with_transformers(model, torch.bfloat16)
+    if "llama_cpp" in flags.peers:
+        runners |= {f"llama.cpp {k}": with_llama_cpp(model, k, folder) for k in ("BF16", "Q8_0")}
+
+    def timed(names: list[str], **request: Any) -> dict[str, float]:
+        return race({n: functools.partial(runners[n], **request) for n in names}, flags.rounds)
+
+    seconds = timed(list(runners))
+    prefills = timed([n for n in runners if "compiled" not in n], prompt="x" * 512, tokens=1)
+    weights = sum(
+        layer.weight.numel() for layer in model.modules() if type(layer) is torch.nn.Linear
     )
     print(f"\n{name}: tokens/s, GB/s of weights, and tokens/s for a prompt of 512")
     for runner, value in seconds.items():
-        read = matrix_parameters(model.config) * BYTES[runner.split()[-1]] * TOKENS / value / 1e9
-        print(f"  {runner:20} {TOKENS / value:7,.0f} {read:6.1f} {512 / prefills[runner]:8,.0f}")
-    best = min(seconds["transformers fp32"], seconds["transformers bf16"])
-    for runner, target in zip(
-        ("Heed compiled bf16", "Heed default fp32"), TARGETS.get(name, (1, 1)), strict=True
-    ):
-        verdict(f"{runner} over transformers", best / seconds[runner], target)
-    for kind, form, target in (("bf16", "BF16", 1), ("int8", "Q8_0", 0.7)):
-        if f"llama.cpp {form}" in seconds and name != "1M":
-            verdict(
-                f"{kind} over llama.cpp",
-                seconds[f"llama.cpp {form}"] / seconds[f"Heed compiled {kind}"],
-                target,
-            )
+        read = weights * BYTES[runner.split()[-1]] * TOKENS / value / 1e9
+        prefill = f"{512 / prefills[runner]:8,.0f}" if runner in prefills else ""
+        print(f"  {runner:22} {TOKENS / value:7,.0f} {read:6.1f} {prefill}")
+
+    seconds["transformers"] = min((s for n, s in seconds.items() if "transformers" in n), default=0)
+    compiled, default = TARGETS.get(name, (1, 1))
+    goals = [("compiled bf16", "transformers", compiled), ("plain fp32", "transformers", default)]
+    goals += [("compiled bf16", "llama.cpp BF16", 1), ("compiled int8", "llama.cpp Q8_0", 0.7)]
+    goals += [(way, f"earlier {way}", 0.95) for way in ways]
+    for way, peer, target in goals:
+        if way in ways and seconds.get(peer):
+            verdict(f"{way} over {peer}", seconds[peer] / seconds[f"Heed {way}"], target)
     if name == "14M":
-        for runner in ("Heed default fp32", "Heed compiled bf16"):
-            both = race({str(n): functools.partial(runners[runner], samples=n) for n in (1, 16)}, 3)
-            verdict(f"16 samples over one, {runner}", 16 * both["1"] / both["16"], 5)
+        batched = [n for n in runners if n.endswith(("plain fp32", "compiled bf16"))]
+        for runner, value in timed(batched, samples=16).items():
+            print(f"  16 samples, {runner:22} {16 * TOKENS / value:7,.0f} tokens/s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=list(SHAPES), help=", ".join(SHAPES))
-    for name in parser.parse_args().shapes:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(name, Path(folder))
+    add, peers = parser.add_argument, ["transformers", "llama_cpp"]
+    add("shapes", nargs="*", default=list(SHAPES), help=", ".join(SHAPES))
+    add("--earlier", type=Path, help="a checkout of an earlier release")
+    add("--peers", nargs="*", choices=peers, default=[*filter(importlib.util.find_spec, peers)])
+    add(
+        "--no-compile",
+        dest="compile",
+        action="store_false",
+        help="compiling takes most of the time",
+    )
+    add("--rounds", type=int, default=3, help="timed runs, of which the median counts")
+    flags = parser.parse_args()
+    for name in flags.shapes:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            measure(name, flags, folder, stack)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class Prompt:
     text: str
     ids: list[int]
     tail: bytes = b""  # the end of the text, which `ids` leave out
-    candidates: list[int] = field(default_factory=list)  # the tokens that begin with the tail
+    candidates: list[int] = field(default_factory=list)  # for the first token, if not all
 
 
 class Prompter:
@@ -36,6 +36,9 @@ class Prompter:
         So the last token is taken back, and the model chooses among all that begin with it.
         """
         tokenizer = self.tokenizer
+        if not text and self.lines:  # no item is empty
+            firsts = [token for spelling, token in self.spellings if spelling[:1] != b"\n"]
+            return Prompt(text, self.opening, candidates=firsts)
         if not text:
             return Prompt(text, self.opening)
         ids = tokenizer.encode_prompt(text, special)
@@ -81,7 +84,7 @@ class Continuation:
         self.ids: list[int] = []
         self.text = ""
         self.held = ""  # text that may yet turn out to begin a stop string
-        self.tail = prompt.tail
+        self.tail, self.candidates = prompt.tail, prompt.candidates
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.done = options.tokens == 0
 
@@ -91,7 +94,8 @@ class Continuation:
         spelling = b"" if ended else self.tokenizer.token_bytes(token)
         if not ended and not (self.tail and spelling == self.tail):  # the prompt's own token again
             self.ids.append(token)
-        spelling, self.tail = spelling.removeprefix(self.tail), b""
+        spelling = spelling.removeprefix(self.tail)
+        self.tail, self.candidates = b"", []
         self.done = ended or len(self.ids) == self.options.tokens
         text, stops = self.held + self.decoder.decode(spelling, final=self.done), self.options.stop
         final = len(text)
