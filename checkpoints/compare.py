@@ -44,7 +44,9 @@ def read_result(folder: Path) -> Result:
     record, summary = read_record(folder), {}
     values = flatten(record["settings"])
     metrics = read_metrics(folder) if "corpus" in record else []
-    last = metrics[-1] if metrics else {"step": 0, "seconds": 0.0}
+    metrics = metrics or [{"step": 0, "seconds": 0.0}]
+    # Time counts from step 0: only the first run on a text pays for tokenising it.
+    start, last = metrics[0]["seconds"], metrics[-1]
     with suppress(OSError, ValueError):  # an unfinished run has none, or that of an earlier end
         summary = json.loads((folder / "summary.json").read_bytes())
     ended = bool(values.get("minutes")) or last["step"] == values.get("steps")
@@ -59,7 +61,7 @@ def read_result(folder: Path) -> Result:
     per_step, curve, scored = values.get("batch", 0) * values.get("model.context", 0), [], 0.0
     for line in metrics:
         if bits := line.get("bits_per_byte"):
-            point = {"tokens": line["step"] * per_step, "seconds": line["seconds"]}
+            point = {"tokens": line["step"] * per_step, "seconds": line["seconds"] - start}
             curve.append(point | {"bits_per_byte": bits})
             scored = line["val_loss"] * values["val_tokens"] / math.log(2) / bits
     return Result(
@@ -69,7 +71,7 @@ def read_result(folder: Path) -> Result:
         chosen=chosen,
         parameters=record.get("parameters") or summary.get("parameters"),
         tokens=last["step"] * per_step,
-        seconds=last["seconds"],
+        seconds=last["seconds"] - start,
         finished=ended and summary.get("steps") == last["step"],
         curve=curve,
         held_out=record.get("held_out") or record.get("corpus"),  # format 1 has only the latter

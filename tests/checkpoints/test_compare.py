@@ -25,8 +25,13 @@ def fake(tmp_path):
         entries = {"corpus": held_out, "held_out": held_out, "parameters": 5000} | (record or {})
         write_record(folder, settings, **entries)
         nats_per_bit = size * math.log(2) / settings.val_tokens
-        lines = [
-            {"step": step, "seconds": step / 2, "bits_per_byte": x, "val_loss": x * nats_per_bit}
+        lines = [{"step": 0, "seconds": 7}] + [
+            {
+                "step": step,
+                "seconds": 7 + step / 2,
+                "bits_per_byte": x,
+                "val_loss": x * nats_per_bit,
+            }
             for step, x in {10: bits, 20: bits + 0.5}.items()
             if step <= at
         ]
@@ -96,7 +101,7 @@ def test_real_runs_of_both_formats_agree_with_their_summaries(run):
     for folder, row in zip(runs, heed.compare(runs), strict=True):
         summary = json.loads((folder / "summary.json").read_bytes())
         assert row["finished"]
-        for name in ("parameters", "tokens", "seconds", "bits_per_byte"):
+        for name in ("parameters", "tokens", "bits_per_byte"):
             assert row[name] == pytest.approx(summary[name])
 
 

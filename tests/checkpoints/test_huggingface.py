@@ -186,6 +186,26 @@ def test_what_cannot_be_computed_is_refused_by_name(file, change, named, llama):
         open_model(str(llama))
 
 
+def test_the_hub_is_asked_for_what_is_read_and_for_weights_last(llama, tmp_path, monkeypatch):
+    def download(name, allow_patterns):
+        for pattern in allow_patterns:
+            for path in llama.glob(pattern):
+                shutil.copy(path, cache)
+        return cache
+
+    (cache := tmp_path / "cache").mkdir()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    (llama / "chat_template.jinja").write_bytes(TEMPLATE.encode())
+    edit(llama / "added_tokens.json", **{"<new>": 400})
+    edit(llama / "generation_config.json", eos_token_id=3)
+    edit(llama / "config.json", mlp_bias=True)
+    with pytest.raises(HeedError, match="mlp_bias"):
+        open_model("hf:some/model")
+    assert not list(cache.glob("*.safetensors"))
+    edit(llama / "config.json", mlp_bias=False)
+    assert open_model("hf:some/model").tokenizer.digest == open_model(str(llama)).tokenizer.digest
+
+
 def test_a_missing_shard_is_named(llama):
     (llama / "model.safetensors").unlink()
     edit(llama / "model.safetensors.index.json", weight_map={"lm_head.weight": "b.safetensors"})
