@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from common.devices import native_bf16
 from model.gpt import GPT
@@ -34,6 +35,16 @@ def converted(model: GPT, dtype: torch.dtype, int8: bool) -> GPT:
     return model
 
 
+def onednn(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+# The compiler takes that call only for constant weights, and this name for any.
+torch.library.define("heed::onednn", "(Tensor x, Tensor weight) -> Tensor")
+torch.library.impl("heed::onednn", "cpu", onednn)
+torch.library.register_fake("heed::onednn", F.linear)
+
+
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """F.linear. In fp32 on x86 that may use one core for one token, and half speed for more."""
     large = X86 and weight.numel() > SMALL and x.is_cpu and x.dtype == weight.dtype == torch.float32
@@ -41,19 +52,19 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
     threads = torch.get_num_threads()
     if x.numel() > x.size(-1) or len(weight) % threads:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return (torch.ops.heed.onednn if is_compiling() else onednn)(x, weight)
     shares = weight.unflatten(0, (threads, -1))
     return torch.bmm(shares, x.reshape(1, -1).T.expand(threads, -1, 1)).view(*x.shape[:-1], -1)
 
 
 def summed(x: Tensor, weight: Tensor) -> Tensor:
     """One token's product as sums, from which the compiler makes a loop that widens as it reads."""
-    parts = weight.chunk(PARTS if x.is_cpu else 1)
-    return torch.cat([(part.float() * x.float()).sum(-1) for part in parts], -1)
+    parts, vector = weight.chunk(PARTS if x.is_cpu else 1), x.flatten().float()
+    return torch.cat([(part.float() * vector).sum(-1) for part in parts]).view(1, 1, -1)
 
 
 def compiling_one(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() and x.shape[:-1] == (1, 1)
+    return is_compiling() and x.shape[:-1] == (1, 1)
 
 
 class FloatLinear(nn.Linear):
@@ -140,8 +151,8 @@ class Int8Linear(NarrowLinear):
             return (whole * self.scale).type_as(x)
         if self.wide is not None:
             return product(x, self.wide)
-        if x.requires_grad or (not torch.compiler.is_compiling() and x.numel() > FEW * x.size(-1)):
-            return product(x, self.weight.float()) * self.scale
+        if x.requires_grad or (not is_compiling() and x.numel() > FEW * x.size(-1)):
+            return product(x, self.weight.float()).mul_(self.scale)
         rows = x.reshape(-1, x.size(-1)).bfloat16().contiguous()
         y = torch._weight_int8pack_mm(rows, self.weight, self.scale)
         return y.view(*x.shape[:-1], -1).type_as(x)
@@ -153,13 +164,13 @@ def thirds(x: Tensor) -> tuple[Tensor, ...]:
 
 def unpacked(x: Tensor, triples: Tensor) -> Tensor:
     """`summed`, taking each float apart as it is read. No step of that rounds."""
-    (a, b, c), sums = thirds(x), []
+    (a, b, c), sums = thirds(x.flatten()), []
     for part in triples.chunk(PARTS):
         first = part.round()
         rest = (part - first) * 256
         second = rest.round()
         sums.append((first * a + second * b + (rest - second) * (256 * c)).sum(-1))
-    return torch.cat(sums, -1)
+    return torch.cat(sums).view(1, 1, -1)
 
 
 class OneTokenNorm(nn.RMSNorm):
@@ -168,7 +179,7 @@ class OneTokenNorm(nn.RMSNorm):
     zero = torch.zeros((), device="cpu")
 
     def forward(self, x: Tensor) -> Tensor:
-        eager = x.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        eager = x.is_cpu and not torch.is_grad_enabled() and not is_compiling()
         if not eager or x.numel() > x.size(-1):
             return super().forward(x)
         scale = (torch.linalg.vector_norm(x).item() ** 2 / x.numel() + self.eps) ** -0.5

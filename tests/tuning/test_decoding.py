@@ -48,7 +48,7 @@ def test_three_whole_numbers_come_out_of_a_float_exactly(monkeypatch):
     layer = Int8Linear(torch.randn(5000, 50).clamp(-1, 1), tuned=True)
     layer.arrange(compiled=True)
     for column, x in enumerate(torch.eye(50)):
-        assert torch.equal(unpacked(x, layer.triples), layer.weight[:, column].float())
+        assert torch.equal(unpacked(x, layer.triples)[0, 0], layer.weight[:, column].float())
     assert thirds(x)[0].shape == (24,)
 
 
