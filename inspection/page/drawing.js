@@ -19,9 +19,11 @@ function fillTable(table, header, rows) {
 }
 
 // scrollIntoView would also scroll the notebook around the page.
-function scrollWithin(box, node) {
-  const outer = box.getBoundingClientRect(), inner = node.getBoundingClientRect(), gap = 6;
-  box.scrollTop += Math.min(inner.top - gap - outer.top, Math.max(0, inner.bottom + gap - outer.bottom));
+function scrollWithin(box, node, centred = false) {
+  const outer = box.getBoundingClientRect(), inner = node.getBoundingClientRect();
+  const above = inner.top - outer.top, below = outer.bottom - inner.bottom, gap = 6;
+  if (above >= 0 && below >= 0 && inner.bottom <= innerHeight) return;
+  box.scrollTop += centred ? (above - below) / 2 : Math.min(above - gap, Math.max(0, gap - below));
 }
 
 const font = (size) => `${size}px system-ui, sans-serif`;

@@ -26,7 +26,7 @@ function rankHeads() {
   $("ranking").hidden = state.picked.length < 2;
   if ($("ranking").hidden) return;
   const [query, key] = link();
-  $("link").textContent = `${isPartial() ? "Partial ranking: " : ""}${phrase(query)} reads ${phrase(key)}`;
+  $("link").textContent = `${isPartial() ? "Partial ranking: " : ""}“${phrase(query)}” reads “${phrase(key)}”`;
   $("link-note").textContent = isPartial()
     ? `Only the ${data.heads.length} of ${data.allHeads} heads on this page. heed inspect --link ranks them all.`
     : "Only the later token can read the earlier.";
@@ -63,7 +63,7 @@ function describeHead() {
   for (const button of $("heads").children) button.tabIndex = Number(button.value) === state.head ? 0 : -1;
 }
 
-const revealHead = () => scrollWithin($("heads"), $("heads").children[state.head]);
+const revealHead = () => scrollWithin($("heads"), $("heads").children[state.head], true);
 
 // To the next head on the page, or to the nearest one in the next layer on the page.
 function moveHead(layers, heads) {

@@ -193,7 +193,8 @@ def test_a_link_ranks_as_the_command_does_and_outlives_a_switch(page, lm):
     page.click("#text span", 7)
     page.click("#text span", 1)
     assert (
-        page.ranking() == as_printed(maps.link(*LINK)) and page.text("#link") == "it reads animal"
+        page.ranking() == as_printed(maps.link(*LINK))
+        and page.text("#link") == "“it” reads “animal”"
     )
     assert page.text("#ranks td:last-child").startswith(maps.link(*LINK)[0].rival)
     page.click("#pieces")
@@ -228,10 +229,10 @@ def test_the_keyboard_reaches_everything(page, lm):
     page.show(maps)
     page.click("#words")
     page.press("..", Keys.ENTER, "......", Keys.ENTER)
-    assert page.text("#link") == "it reads animal"
+    assert page.text("#link") == "“it” reads “animal”"
     page.script("$('zoom-in').focus()")
     page.press(Keys.ENTER)  # presses the button, and picks nothing
-    assert "zoom=" in page.browser.current_url and page.text("#link") == "it reads animal"
+    assert "zoom=" in page.browser.current_url and page.text("#link") == "“it” reads “animal”"
     page.press(Keys.TAB, Keys.TAB, Keys.ENTER)
     assert page.text("#title").startswith("Layer {}, head {}".format(*maps.link(*LINK)[1]))
     page.press("," * 7)
