@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from checkpoints.load import Checkpoint, open_model
+from checkpoints.run import Run
 from common.files import is_hub
 from common.flags import run_command
 from common.messages import HeedError, notice
@@ -22,15 +23,7 @@ from data.corpus import read_tokens
 from data.demo import demo_text
 from data.readers import read_utf8
 from inspection import tables
-from inspection.heads import (
-    TEXT,
-    History,
-    Scores,
-    ablations,
-    find_head,
-    head_scores,
-    uniform_scores,
-)
+from inspection.heads import History, Scores, ablations, find_head, head_scores, uniform_scores
 from inspection.report import FIGURES, NUMBERS, Report, checked_path, is_model_file, save_numbers
 from inspection.scoring import Score, score
 from sample import Sampler
@@ -87,27 +80,23 @@ class LanguageModel(Sampler):
 
     @functools.cached_property
     def reference(self) -> tuple[Tensor, str]:
-        """The tokens that heads are measured on when the user gives none, and what they are."""
+        """The tokens that heads are measured on when the user gives none, and what they are.
+
+        Ablation passes over them once for each head, so they are fewer where they cost more.
+        """
         if not self.run:
             ids = self.tokenizer.encode_prompt(demo_text()[:10_000])
-            return torch.tensor(ids[: TEXT + 1]), "the demo text"
+            return torch.tensor(ids[:129]), "the demo text"
         if corpus := self.run.corpus():
-            return torch.tensor(corpus.val[: 4 * TEXT + 1].tolist()), "the held-out text"
-        ids = self.tokenizer.encode_prompt("")
-        ids += self.extend(ids, tokens=2 * TEXT, temperature=1, seed=0, ignore_end=True)
+            return torch.tensor(corpus.val[:513].tolist()), "the held-out text"
+        ids = list(self.prompter.opening)
+        ids += self.extend(ids, tokens=256, temperature=1, seed=0, ignore_end=True)
         return torch.tensor(ids), "the model's own sample, since its corpus is not at hand"
-
-    def extend(self, ids: list[int], tokens: int, temperature: float, **_: Any) -> list[int]:
-        generator, start, ids = torch.Generator().manual_seed(0), len(ids), list(ids)
-        for _step in range(tokens):
-            logits = self.logits(ids[-self.context :])[-1] / max(temperature, 1e-6)
-            ids.append(int(logits.softmax(-1).multinomial(1, generator=generator)))
-        return ids[start:]
 
     def inspected_ids(self, text: str, generate: int) -> list[int]:
         if not text and not generate:
             raise HeedError("there is no text to inspect; give some, or --generate N")
-        ids = self.tokenizer.encode_prompt(text)
+        ids = self.tokenizer.encode_prompt(text) if text else list(self.prompter.opening)
         if len(ids) + generate > self.context:
             raise HeedError(
                 f"that makes {len(ids) + generate:,} tokens, and the model's context is "
@@ -118,16 +107,19 @@ class LanguageModel(Sampler):
         return ids + self.extend(ids, tokens=generate, temperature=0) if generate else ids
 
     def report(self, ids: list[int], layers: Sequence[int]) -> Report:
-        def steps() -> list[int]:
-            saved = self.run.checkpoints().values() if self.run else ()
-            return sorted({metadata["step"] for metadata in saved})
-
-        def at_step(step: int) -> Report:
-            assert self.run
-            checkpoint = open_model(str(self.run.folder), str(step), self.run.network)
+        def from_file(run: Run, name: str) -> Report:
+            checkpoint = open_model(str(run.folder), name.removeprefix("step-"), run.network)
             other = LanguageModel(checkpoint, self.loading)
             other.reference = self.reference  # one text for all, so that their scores compare
             return other.report(ids, layers)
+
+        def other_steps() -> list[Callable[[], Report]]:
+            if not (run := self.run):
+                return []
+            # By their files' names, since a run that is training moves `best` and `last` on.
+            names = {metadata["step"]: name for name, metadata in run.checkpoints().items()}
+            steps = sorted(names.keys() - {self.step})
+            return [functools.partial(from_file, run, names[step]) for step in steps]
 
         return Report.record(
             self.model,
@@ -139,8 +131,7 @@ class LanguageModel(Sampler):
             scores=functools.cache(self.heads),
             reference=lambda: self.reference[1],
             history=self.history,
-            steps=steps,
-            at_step=at_step,
+            other_steps=other_steps,
         )
 
 

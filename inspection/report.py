@@ -24,7 +24,9 @@ FIGURES = (".png", ".svg", ".pdf")
 NUMBERS = (".json", ".npz")
 # Those of a run's or a Hugging Face model's files that have a suffix we save with.
 RUN_FILES = re.compile(r"(vocabulary|summary)\.json|loss\.png", re.IGNORECASE)
-MODEL_FILES = re.compile(r".*(config|tokenizer|vocab|tokens|map|index)\.json", re.IGNORECASE)
+MODEL_FILES = re.compile(
+    r"(.*[._])?(config|tokenizer|vocab|tokens(_map)?|index)\.json", re.IGNORECASE
+)
 
 PAGE = Path(__file__).with_name("page")
 SCRIPTS = ("drawing", "weights", "state", "text", "heatmap", "heads", "training", "main")
@@ -44,8 +46,7 @@ class Report(Maps):
     scores: Callable[[], Scores]
     reference: Callable[[], str]  # which text the scores come from
     history: Callable[[], History | None]
-    steps: Callable[[], list[int]]  # of the run's snapshots
-    at_step: Callable[[int], "Report"]
+    other_steps: Callable[[], list[Callable[[], "Report"]]]  # this text in the other snapshots
 
     def __repr__(self) -> str:
         return f"<attention maps {list(self.weights.shape)}: layer, head, query, key>"
@@ -102,9 +103,9 @@ def page_content(report: Report, head: Head | None, link: Words | None, words: b
     asked = [head] if head else []
     asked += [found[:2] for found in report.link(*link)[:RANKED]] if link else []
     ranked = list(dict.fromkeys(asked + by_links_won(report)))[: max(1, PAGE_CELLS // cells)]
-    heads, others = sorted(ranked), [step for step in report.steps() if step != report.step]
+    heads, others = sorted(ranked), report.other_steps()
     room = min(len(others), max(0, PAGE_CELLS // (cells * len(heads)) - 1))
-    steps = [others[len(others) * (2 * n + 1) // (2 * room)] for n in range(room)]  # evenly spread
+    chosen = [others[len(others) * (2 * n + 1) // (2 * room)] for n in range(room)]  # evenly spread
     notes = []
     if len(heads) < len(report.heads):
         notes.append(f"At this length the page holds {len(heads)} of {len(report.heads)} heads.")
@@ -127,7 +128,7 @@ def page_content(report: Report, head: Head | None, link: Words | None, words: b
     start = f"step={report.step}&head={dotted(ranked[0])}{'&words' if words else ''}"
     if link:
         start += "&picked=" + ",".join(f"{end[0]}-{end[-1]}" for end in pieces.link(*link))
-    snapshots = [snapshot(report), *(snapshot(report.at_step(step)) for step in steps)]
+    snapshots = [snapshot(report), *(snapshot(load()) for load in chosen)]
     history, merged = report.history(), pieces.words()
     return {
         "name": report.name,

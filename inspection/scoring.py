@@ -67,7 +67,7 @@ def logits_in_parts(model: GPT, inputs: Tensor, attend: Attend | None) -> Iterat
     for row in inputs:
         for start in range(0, length, most):
             chunk = positions[None, start : start + most]
-            yield model(row[chunk], chunk, cache.open(chunk, restart=start == 0))
+            yield model(row[chunk], positions=chunk, attend=cache.open(chunk, restart=start == 0))
 
 
 def windows(tokens: np.ndarray, context: int, at_once: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -131,7 +131,7 @@ def test_a_pinned_head_is_called_given_wherever_its_role_is_shown(
     maps, history = lm.attention("The class"), lm.history()
     assert "given" in heatmap(maps, lm.heads(), (1, 2)).axes[0].get_title()
     assert "given" not in heatmap(maps, lm.heads(), (1, 1)).axes[0].get_title()
-    assert maps.html().count('(given, not learned)"') == len(maps.steps())
+    assert maps.html().count('(given, not learned)"') == len(maps.other_steps()) + 1
     history.scores["previous"][:, 1, 2] = 2
     assert (0, "1.2 (given, not learned)") in history.formed("previous")
     assert "given" in history_plot(history).axes[1].get_legend().get_texts()[0].get_text()

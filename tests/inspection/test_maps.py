@@ -155,12 +155,13 @@ def test_a_long_page_prefers_heads_that_link_words_to_sinks():
 
 def test_a_page_holds_as_many_snapshots_as_fit(lm, monkeypatch, capsys):
     maps = lm.attention(SENTENCE)
+    snapshots = len(maps.other_steps()) + 1
     cells = 8 * math.comb(len(maps.labels) + 1, 2)
-    for room in (1, 3, len(maps.steps())):
+    for room in (1, 3, snapshots):
         monkeypatch.setattr(inspection.report, "PAGE_CELLS", room * cells)
         steps = [each["step"] for each in page_content(maps, None, None, False)["snapshots"]]
         assert len(set(steps)) == room and lm.step in steps and steps == sorted(steps)
-        assert ("snapshots" in capsys.readouterr().err) == (room < len(maps.steps()))
+        assert ("snapshots" in capsys.readouterr().err) == (room < snapshots)
 
 
 @pytest.mark.parametrize(
@@ -207,6 +208,10 @@ def test_out_replaces_no_input_and_no_file_of_a_run(run, lm, tmp_path, cli):
         with pytest.raises(HeedError, match="choose another name"):
             lm.attention("a").save(tmp_path / name)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).touch()
+    with pytest.raises(HeedError, match="choose another name"):
+        cli("inspect", tmp_path, "a", "--out", tmp_path / "config.json")
     for _ in range(2):
         cli("inspect", copy, "a", "--out", copy / "attention.json")
 
