@@ -96,7 +96,7 @@ def survey(
     for folder in (root.parent, root):
         folder.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=root) as scratch:
-        text = Survey(Text(scratch), options, resumed or {}, parent or {})
+        text = Survey(Text(scratch, shuffle=options.lines), options, resumed or {}, parent or {})
         # Other ranks, and other runs on the same sources, wait here for the first.
         with FileLock(text.memo.with_suffix(".lock")):
             text.measure()
@@ -171,8 +171,10 @@ class Survey:
         else:
             split = own_split(text, whole, self.earlier_text(), self.pinned)
         self.split = split
+        if not self.legacy:
+            content = digest(content, split.train, split.val, text.shuffle)
         self.known = {
-            "text": content if self.legacy else digest(content, split.train, split.val),
+            "text": content,
             "held_out": text.digest(split.val)[:24],
             "size": split.size,
             "distinct": min(1, split.size / max(1, length(split.train if val else [whole]))),

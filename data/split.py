@@ -73,6 +73,8 @@ def own_split(text: Text, whole: Span, earlier: Earlier | None, pinned: list[Spa
     wanted = max(budget(size), min(total // 10, 256))
     split = Split([], [], max(size, min(total, MIN_SIZE)))
     held, record = passages(text, sample, wanted)
+    if length(held) < min(wanted / 2, 128):  # the text has few letters, or few different ones
+        held, record = [(text.cut(total - wanted, total, reach=4), total)], split.record
     if pinned:
         held = pinned
     elif earlier:
@@ -90,7 +92,6 @@ def own_split(text: Text, whole: Span, earlier: Earlier | None, pinned: list[Spa
         split.record = record
     if pinned or earlier:  # the text alone would not lead a resume to them again
         split.record["passages"] = packed(held)
-    held = held or [(text.cut(total - wanted, total, reach=4), total)]  # a text with no letters
 
     overlap = Overlap(text, held, whole)
     train = without([whole], held + overlap.copies)

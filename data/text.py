@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from data.sources import Sources
 
 BOUNDARY = b"\xff"  # between documents; UTF-8 never uses this byte
 CHUNK = 2**17  # bytes worked on at once: too few for a run of blanks to overflow tiktoken
+SHUFFLED = 2**20  # bytes of a list that are shuffled together
 VOCABULARY_SAMPLE = 2**23  # bytes
 
 # Where to cut, best first. No token spans the first two, so a cut there changes no token.
@@ -27,8 +29,9 @@ Result = TypeVar("Result")
 
 
 class Text:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
+    def __init__(self, file: IO[bytes], shuffle: bool = False) -> None:
+        """`shuffle` is for a list: in a sorted one, each item would give away the next."""
+        self.file, self.shuffle = file, shuffle
 
     def append(self, pieces: Iterable[bytes]) -> Span:
         start = self.file.seek(0, os.SEEK_END)
@@ -85,13 +88,19 @@ class Text:
 
     def chunks(self, spans: Iterable[Span]) -> Iterator[list[str]]:
         """The blocks as the tokenizer takes them: split into documents, and not too small."""
-        chunk = bytearray()
+        chunk, size = bytearray(), SHUFFLED if self.shuffle else CHUNK
         for _, block in self.blocks(spans):
-            if chunk and (len(chunk) >= CHUNK or not block.startswith(BOUNDARY)):
-                yield [part.decode() for part in chunk.split(BOUNDARY)]
+            if chunk and (len(chunk) >= size or not block.startswith(BOUNDARY)):
+                yield self.parts(chunk)
                 chunk.clear()
             chunk += block
-        yield [part.decode() for part in chunk.split(BOUNDARY)]
+        yield self.parts(chunk)
+
+    def parts(self, chunk: bytearray) -> list[str]:
+        parts = [part.decode() for part in chunk.split(BOUNDARY)]
+        if self.shuffle:  # the first and the last may go on in another chunk
+            parts[1:-1] = random.Random(0).sample(inner := parts[1:-1], len(inner))
+        return parts
 
     def digest(self, spans: Iterable[Span]) -> str:
         digest = hashlib.sha256()

@@ -96,6 +96,7 @@ def test_a_sorted_list_is_held_out_from_all_over(prepare):
     assert sorted({*held, *trained}) == names and set(held).isdisjoint(trained)
     assert {name[0] for name in held} == set(LATIN)
     assert sum(map(len, held)) / len(held) < 1.1 * sum(map(len, names)) / len(names)
+    assert len({name[0] for name in trained[:100]}) > 15  # no item gives away the next
     running = prepare("\n".join(names))
     assert len({name[0] for name in running.scored.split()}) > 6
     assert {name[0] for name in running.trained.split()} == set(LATIN)
@@ -124,6 +125,12 @@ def test_what_val_holds_is_left_out_of_training(prepare, capsys):
     for text in (BOOK, BOOK[:9000]):
         with pytest.raises(HeedError, match="training text itself"):
             prepare(text, val=BOOK)
+
+
+def test_the_split_stays_what_runs_have_stored(prepare):
+    """A run whose tokens are gone resumes only if its text is split in the same way again."""
+    corpus = prepare({"a.txt": BOOK, "b.txt": edited(BOOK, 12), "c.txt": MORE})
+    assert corpus.record["corpus"] == "174cf1cb396a7873dc6fda54"
 
 
 def test_the_held_out_digest_is_of_the_text_alone(prepare):
