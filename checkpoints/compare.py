@@ -63,7 +63,8 @@ def read_result(folder: Path) -> Result:
         if bits := line.get("bits_per_byte"):
             point = {"tokens": line["step"] * per_step, "seconds": line["seconds"] - start}
             curve.append(point | {"bits_per_byte": bits})
-            scored = line["val_loss"] * values["val_tokens"] / math.log(2) / bits
+            tokens = min(values["val_tokens"], record.get("held_out_tokens", math.inf))
+            scored = line["val_loss"] * tokens / math.log(2) / bits
     return Result(
         name=str(folder),
         seed=values.get("seed", 0),

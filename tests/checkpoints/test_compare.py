@@ -24,7 +24,7 @@ def fake(tmp_path):
         settings = Settings.of(planned | {"micro_batch": 4, "weight_decay": 0.1} | choices)
         entries = {"corpus": held_out, "held_out": held_out, "parameters": 5000} | (record or {})
         write_record(folder, settings, **entries)
-        nats_per_bit = size * math.log(2) / settings.val_tokens
+        nats_per_bit = size * math.log(2) / entries.get("held_out_tokens", settings.val_tokens)
         lines = [{"step": 0, "seconds": 7}] + [
             {
                 "step": step,
@@ -93,7 +93,8 @@ def test_scores_of_different_texts_are_never_ranked_together(fake, cli):
     assert ranked == [(1, 1), (1, 3), (2, 2), (3, 2.5)]
     printed = cli("compare", *runs)
     assert "held-out text 3" in printed.out and "--val" in printed.err
-    assert not cli("compare", runs[0], runs[3]).err
+    whole = fake("whole", 2, val_tokens=10**6, record={"held_out_tokens": 800})
+    assert not cli("compare", runs[0], runs[3], whole).err
 
 
 def test_real_runs_of_both_formats_agree_with_their_summaries(run):
