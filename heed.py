@@ -133,7 +133,11 @@ def dispatch(argv: list[str]) -> None:
     if name not in COMMANDS:
         raise HeedError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
     arguments = getattr(commands, f"{name}_flags")(rest)
-    if name == "train":
+    if name == "train" and arguments["prepare_only"]:  # which need not wait for Lightning
+        from training.prepare import tokenise_only
+
+        print(tokenise_only(arguments["flags"], arguments["config"]))
+    elif name == "train":
         from train import main as train_main
 
         train_main(**arguments, began=began)

@@ -116,7 +116,8 @@ class Run:
             stored = tensors.pop("probe")
         model = assemble(config, tensors, path, self.network)
         tolerance = 1e-3 * max(1.0, stored.abs().max().item())
-        return model, torch.allclose(probe(model), stored, rtol=0, atol=tolerance, equal_nan=True)
+        logits = probe(model)[: len(stored)]  # format 1 has only the first rows
+        return model, torch.allclose(logits, stored, rtol=0, atol=tolerance, equal_nan=True)
 
     def save_state(self, state: dict[str, Any]) -> None:
         with replacing(self.folder / "state.pt") as file:
@@ -208,10 +209,12 @@ def assemble(
 
 def probe(model: GPT) -> Tensor:
     """A few logits for a fixed input: a fingerprint of what the code does with the weights."""
-    ids = torch.arange(min(model.config.context, 32), device=model.device) * 37 % model.config.vocab
+    ids = (
+        torch.arange(min(model.config.context, 256), device=model.device) * 37 % model.config.vocab
+    )
     matmul = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     with evaluating(model):
-        logits = model(ids[None])[0, :, :128].float().cpu().contiguous()
+        logits = model(ids[None])[0, :, :128].float().cpu()
     torch.set_float32_matmul_precision(matmul)
-    return logits
+    return torch.cat([logits[:32], logits[32::16]])

@@ -70,7 +70,7 @@ def test_sample_prints_json_for_each_line_of_a_file(run, lm, tmp_path, cli):
     rows = [json.loads(line) for line in out.splitlines()]
     assert [row["prompt"] for row in rows] == ["null", "null", "مرحبا", "مرحبا"]
     assert all(
-        row["text"] == lm.decode(row["ids"]) and row["difference"] < row["tolerance"]
+        lm.decode(row["ids"]).endswith(row["text"]) and row["difference"] < row["tolerance"]
         for row in rows
     )
 

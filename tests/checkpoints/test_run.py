@@ -143,3 +143,13 @@ def test_a_bug_of_ours_is_not_called_a_damaged_file(run, monkeypatch):
     monkeypatch.setattr("checkpoints.run.safe_open", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         heed.load(run)
+
+
+def test_an_edit_that_acts_only_late_in_the_context_is_noticed(run, monkeypatch, capsys):
+    class Shorter(heed.Variant):
+        def sees(self, config, query, key):
+            return query - key < 40
+
+    monkeypatch.setitem(heed.VARIANTS, "full", Shorter())
+    heed.load(run)
+    assert "code has changed" in capsys.readouterr().err
