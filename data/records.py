@@ -38,19 +38,22 @@ def documents(source: Source, options: Reading, legacy: bool = False) -> Iterato
         return
     for number, cells in enumerate(rows, 1):
         try:
-            parts = [cell_text(cell, numbers=len(cells) > 1) for cell in cells]
+            text = cell_text(cells[0]) if len(cells) == 1 else joined(cells)
         except HeedError as error:
             raise HeedError(f"{source}, record {number}: {error}") from None
-        if text := "\n".join(part for part in parts if part.strip()):
+        if text.strip():
             yield [bounded(text, source).replace("\r\n", "\n").replace("\r", "\n")]
 
 
-def cell_text(cell: Any, numbers: bool = False) -> str:
+def joined(cells: Iterable[Any]) -> str:
     """A number is text only beside other fields, as an answer is beside its question."""
-    if isinstance(cell, str | None):
+    parts = (str(cell) if isinstance(cell, int | float) else cell_text(cell) for cell in cells)
+    return "\n".join(filter(str.strip, parts))
+
+
+def cell_text(cell: Any) -> str:
+    if cell is None or isinstance(cell, str):
         return cell or ""
-    if numbers and isinstance(cell, int | float):
-        return str(cell)
     if isinstance(cell, list) and all(map(is_turn, cell)):
         turns = ((turn.get("role") or turn.get("from") or "", spoken(turn)) for turn in cell)
         return "\n".join(f"{speaker}: {words}" for speaker, words in turns if words)
@@ -64,10 +67,8 @@ def is_turn(value: Any) -> bool:
 
 def spoken(turn: dict[str, Any]) -> str:
     content = turn.get("content", turn.get("value"))
-    if isinstance(content, list):  # parts, of which some may be pictures
-        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        return "\n".join(map(cell_text, filter(None, parts)))
-    return cell_text(content, numbers=True)
+    parts = content if isinstance(content, list) else [content]  # some may be pictures
+    return joined(part.get("text") if isinstance(part, dict) else part for part in parts)
 
 
 def matching(names: Sequence[str], wanted: str) -> list[str]:
@@ -173,10 +174,12 @@ def json_rows(path: Path, options: Reading) -> Iterator[Sequence[Any]]:
     values = json_values(path, options)
     first = list(islice(values, 2))
     records = unpack(first[0], options, path) if len(first) == 1 else chain(first, values)
+    keys, names = None, []
     for number, record in enumerate(records, 1):
         if isinstance(record, dict):
-            where = f"{path}, record {number},"
-            yield [record[name] for name in columns(list(record), options, where)]
+            if record.keys() != keys:
+                keys, names = record.keys(), columns([*record], options, f"{path}, record {number}")
+            yield [record[name] for name in names]
         else:
             yield [record]
 
@@ -215,7 +218,8 @@ def unpack(value: Any, options: Reading, path: Path) -> Iterable[Any]:
     if all(isinstance(value.get(name), list) for name in ("columns", "data")):
         return (dict(zip(map(str, value["columns"]), row, strict=False)) for row in value["data"])
     for name, part in value.items():  # wrapped, unlike the keywords in a package.json
-        if isinstance(part, list) and part and (name == "data" or all_have_text(part, options)):
+        is_wrapper = name == "data" or len(value) == 1
+        if isinstance(part, list) and part and (is_wrapper or all_have_text(part, options)):
             return part
     by_row = all(map(str.isdigit, value)) or all_have_text(value.values(), options)
     return value.values() if by_row else [value]

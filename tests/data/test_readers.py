@@ -80,7 +80,7 @@ def test_json_in_its_usual_shapes(read):
         == read("a.JSONL.gz", gzip.compress(lines.encode()))
         == CELLS
     )
-    for content in (records, CELLS, {"version": 1, "data": records}, {"text": CELLS}):
+    for content in (records, CELLS, {"version": 1, "data": records}, {"text": CELLS}, {"x": CELLS}):
         assert read("a.json", json.dumps(content)) == CELLS
 
 
