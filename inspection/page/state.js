@@ -69,7 +69,10 @@ function change(changes, method) {
   Object.assign(state, changes);
   render();
   // A notebook's frame has no address, and the notebook's history is not ours.
-  if (window === top && address() !== location.hash) history[method](null, "", address());
+  if (window !== top || address() === location.hash) return;
+  try {
+    history[method](null, "", address());
+  } catch {} // a held key can outrun the number of changes that a browser allows
 }
 
 // Browsers limit how often the address may change, so a drag writes it only once it rests.

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 from selenium.webdriver.support.wait import WebDriverWait
 
 import heed
@@ -222,6 +223,18 @@ def test_the_address_holds_the_view_and_back_walks_the_selections(page, lm):
     page.until(lambda: page.script(shown) == view)
     page.open(url)
     assert page.script(shown) == view
+
+
+def test_the_wheel_zooms_and_a_drag_moves_without_choosing_a_cell(page, lm):
+    page.show(lm.attention(SENTENCE))
+    middle = ScrollOrigin.from_element(page.all("#map")[0])
+    ActionChains(page.browser, 0).scroll_from_origin(middle, 0, -100).perform()
+    page.until(lambda: "zoom=" in page.browser.current_url)
+    _, _, size = page.script("return view()")
+    page.point("#map").click_and_hold().move_by_offset(-150, 150).release().perform()
+    last = page.script("return count()") - size
+    page.until(lambda: page.browser.current_url.endswith(f"&zoom=0,{last},{size}"))
+    assert "cell" not in page.browser.current_url
 
 
 def test_the_keyboard_reaches_everything(page, lm):
