@@ -73,7 +73,9 @@ def test_a_file_that_fails_is_skipped_whole_unless_it_was_named(saved, capsys):
         "budget.csv": "item,cost\nink,3",
         "old.txt": ARABIC.encode("cp1256"),
     }
-    folder = saved(files | named("notes.md", "z.md") | {"package.json": '{"keywords": ["a"]}'})
+    folder = saved(
+        files | named("notes.md", "z.md") | {"package.json": '{"name": "x", "keywords": ["a"]}'}
+    )
     assert read(folder) == ["notes.md", "z.md"]
     report = capsys.readouterr().err
     assert "read 2 files" in report and "4 unreadable" in report and "columns are item" in report
