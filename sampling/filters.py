@@ -38,7 +38,8 @@ def choose(logits: Tensor, options: Sampling, draws: list[float]) -> list[int]:
         return logits.argmax(-1).tolist()
     cumulative = filtered(logits, options).cumsum(-1)
     # 1 - draw is above 0, so the search never lands on a token without probability.
-    shares = torch.tensor([[1 - draw] for draw in draws]).to(logits.device, non_blocking=True)
+    shares = torch.tensor([[1 - draw] for draw in draws])
+    shares = shares.to(logits.device, non_blocking=logits.is_cuda)
     found = torch.searchsorted(cumulative, shares * cumulative[:, -1:])
     tokens = found[:, 0].tolist()  # the one wait for the device in a step
     if max(tokens) >= logits.size(-1):

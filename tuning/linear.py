@@ -47,11 +47,12 @@ torch.library.register_fake("heed::onednn", F.linear)
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """F.linear. In fp32 on x86 that may use one core for one token, and half speed for more."""
-    large = X86 and weight.numel() > SMALL and x.is_cpu and x.dtype == weight.dtype == torch.float32
-    if not large or torch.is_grad_enabled():
+    large = weight.numel() > SMALL or x.numel() * weight.size(0) > 64 * SMALL
+    suited = large and X86 and x.is_cpu and x.dtype == weight.dtype == torch.float32
+    if not suited or torch.is_grad_enabled():
         return F.linear(x, weight)
     threads = torch.get_num_threads()
-    if x.numel() > x.size(-1) or len(weight) % threads:
+    if x.numel() > x.size(-1) or weight.size(0) % threads:
         return (torch.ops.heed.onednn if is_compiling() else onednn)(x, weight)
     shares = weight.unflatten(0, (threads, -1))
     return torch.bmm(shares, x.reshape(1, -1).T.expand(threads, -1, 1)).view(*x.shape[:-1], -1)
@@ -104,7 +105,7 @@ class HalfLinear(NarrowLinear):
         if compiling_one(x):
             return summed(x, weight)
         if self.wide is not None:
-            return F.linear(x, self.wide)
+            return product(x, self.wide)
         if alone and not weight.is_contiguous() and not x.requires_grad:
             # The product is a weighted sum of columns. Each thread sums a share of them, in the
             # one kernel of torch's that fetches memory ahead of itself.
