@@ -25,6 +25,8 @@ DEPENDANTS = {
     "model.attention": VARIANT_SETTINGS,
     "sources": {"subset", "split"},
     "tokenizer": {"vocab"},
+    "aids": {"echo", "copying"},
+    "echo": {"copying"},
 }
 # These suit one kind of device, and are planned again on another.
 FITTED = {"precision", "compile", "micro_batch", "devices"}
@@ -88,7 +90,7 @@ def overridden(base: Choices, flags: Choices) -> Choices:
     changed = {name for name, value in flags.items() if value != base.get(name)}
     displaced = set(BUDGET) if BUDGET & changed else set()
     for name in changed & DEPENDANTS.keys():
-        if flags[name] != ({"tokenizer": "bpe"} | base).get(name, flags[name]):
+        if flags[name] != ({"tokenizer": "bpe", "aids": True} | base).get(name, flags[name]):
             displaced |= DEPENDANTS[name]
     return without(base, displaced) | flags
 

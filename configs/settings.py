@@ -58,6 +58,7 @@ class Settings(Compute, TextOptions):
     weight_decay: float = option(PLANNED, "Muon's weight decay; AdamW's scales with it", 0)
     aids: bool = option(True, "aids to learning; --no-aids gives a clean experiment")
     echo: float = option(0.0, "share of sequences that repeat themselves, to teach copying", 0, 1)
+    copying: bool = option(False, "start with an induction head (default: if the text repeats)")
     eval_every: int = option(PLANNED, "steps between validations", 1)
     val_tokens: int = option(PLANNED, "most held-out tokens scored at a validation", 1)
     save_every: int | None = option(None, "steps between saves, beside those at validations", 1)

@@ -16,6 +16,7 @@ from common.options import Choices
 from configs.plan import LARGE_GPU, Tokens, is_small, vocabulary
 from configs.resolve import Request, fit_request, inheriting, read_request
 from configs.stored import is_run, read_record
+from data.batches import repetition
 from data.corpus import Corpus, kept_corpus, survey
 from data.tokenizer import Tokenizer, check_name
 
@@ -73,7 +74,8 @@ def prepare_corpus(
 
 
 def count_tokens(corpus: Corpus) -> Tokens:
-    return Tokens(corpus.size, corpus.tokenizer.size, len(corpus.train), len(corpus.val))
+    sizes = len(corpus.train), len(corpus.val), corpus.distinct_tokens
+    return Tokens(corpus.size, corpus.tokenizer.size, *sizes, repetition(corpus.train))
 
 
 def tokenise_only(flags: Choices, config: str | None) -> Path:

@@ -19,8 +19,10 @@ from common.messages import HeedError, command_line, first_line, notice, printab
 from configs.plan import DEFAULT_MINUTES, expected_seconds, flops_per_token
 from configs.resolve import BUDGET, Request
 from configs.settings import Settings
-from configs.stored import read_record
+from configs.stored import is_run, read_record
 from data.corpus import Corpus
+from model.gpt import GPT
+from training.aids import Aids
 from training.schedule import Schedule
 from training.trainer import Parts
 
@@ -36,8 +38,10 @@ def announce(
 ) -> None:
     """Store the plan, and print it."""
     settings, model = schedule.settings, schedule.settings.model
-    parameters = sum(weight.numel() for weight in skeleton(model, parts.network).parameters())
+    network = skeleton(model, parts.network)
+    parameters = sum(weight.numel() for weight in network.parameters())
     entries = {"hardware": hardware.name, "parameters": parameters} | parts.record()
+    entries["pinned"] = [list(head) for head in given_heads(network, settings, request)]
     run.begin(settings, corpus, schedule.step, **entries)
 
     if settings.val_tokens < len(corpus.val) - 1:
@@ -60,6 +64,15 @@ def announce(
     if resume:
         rate = f"learning rate {settings.lr * schedule.rate():.2g}"
         notice(f"resuming at step {schedule.step}, {'the end' if schedule.done else rate}")
+
+
+def given_heads(network: GPT, settings: Settings, request: Request) -> list[tuple[int, int]]:
+    """A head that was given stays so in a fine-tune."""
+    if request.resumed:
+        return request.resumed.get("pinned", [])
+    if settings.init and is_run(Path(settings.init)):
+        return Run(Path(settings.init)).pinned_heads()
+    return Aids(network, settings).given_heads()
 
 
 def duration(seconds: float) -> str:

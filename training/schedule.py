@@ -82,9 +82,10 @@ class Schedule:
         return min(1.0, max(0.0, 1 - self.progress) / DECAY)
 
     def context(self) -> int:
-        """Early on, nearby tokens are all that a model can use, so windows are cut into pieces."""
+        """A run that 0.1.0 began goes on cutting its early windows into pieces."""
         settings, context = self.settings, self.settings.model.context
-        if settings.compile or settings.init or settings.model.attention != "full" or context % 4:
+        grows = settings.recipe == 1 and settings.model.attention == "full"
+        if not grows or settings.compile or settings.init or context % 4:
             return context
         return context // (4 if self.progress < 0.35 else 2 if self.progress < 0.7 else 1)
 

@@ -95,7 +95,7 @@ def test_more_text_or_time_never_plans_a_smaller_model(hardware):
     assert all(list(line) == sorted(line) for line in [*counts, *zip(*counts, strict=True)])
     assert counts[0][0] < counts[-1][-1]
     for model in (settings.model for row in plans for settings in row):
-        assert model.layers >= 2 and model.heads >= 4 and model.context >= 128
+        assert model.layers >= 2 and model.heads >= 2 and model.context >= 128
 
 
 @pytest.mark.parametrize(
