@@ -1,6 +1,7 @@
 """Time to equal bits per byte against nanochat's model and optimizer, with its rates searched.
 
-Both get the same tokens, and only the training loops are timed: not nanochat's compilation.
+Each gets the better vocabulary for it: Heed its plan's, and nanochat the one searched for here.
+Only the training loops are timed: not nanochat's compilation.
 """
 
 import argparse
@@ -15,17 +16,21 @@ from typing import Any
 import numpy as np
 import torch
 
+import heed
 from benchmarks.common import split, verdict
 from checkpoints.run import Run
-from common.devices import keep_freed_memory
+from common.options import checked
+from configs.settings import Settings
 from data.batches import Windows
 from data.corpus import Corpus
 from inspection.scoring import windows
-from train import run_training
+from training.prepare import tokenise_only
+from tuning.training import keep_freed_memory
 
 # Its defaults are for 524,288 tokens a step, so the search starts from rates for small batches.
-START = {"matrix": 0.02, "adam": 0.25, "decay": 0.28, "batch": 16}
+START = {"matrix": 0.02, "adam": 0.25, "decay": 0.28, "batch": 16, "vocab": 2048}
 SEARCH: dict[str, list[float]] = {
+    "vocab": [4096],
     "adam": [0.06, 1.0],
     "matrix": [0.01, 0.04],
     "decay": [0.07],
@@ -33,8 +38,9 @@ SEARCH: dict[str, list[float]] = {
 }
 
 
-def theirs(corpus: Corpus, tokens: int, rates: dict[str, Any]) -> tuple[float, float]:
+def theirs(text: dict[str, Any], tokens: int, rates: dict[str, Any]) -> tuple[float, float]:
     """Seconds and bits per byte, under the schedules of its base_train.py."""
+    corpus = Corpus(tokenise_only(checked(Settings, text | {"vocab": rates["vocab"]}), None))
     gpt = importlib.import_module("nanochat.gpt")
     torch.manual_seed(0)
     model = gpt.GPT(gpt.GPTConfig(128, corpus.tokenizer.size, 2, 2, 2, 96, "L"))
@@ -76,19 +82,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         train, val = split(given.corpus, Path(folder))
         text = {"sources": [train], "val": val, "data_dir": Path(folder, "tokens")}
-        corpus = Corpus(run_training(text, prepare_only=True))
-        best, (seconds, goal) = START, theirs(corpus, given.tokens, START)
+        best, (seconds, goal) = START, theirs(text, given.tokens, START)
         print(f"nanochat {best}: {seconds:.1f} s, {goal:.3f}", flush=True)
         for name, values in SEARCH.items():
             for rates in [best | {name: value} for value in values]:
-                spent, bits = theirs(corpus, given.tokens, rates)
+                spent, bits = theirs(text, given.tokens, rates)
                 print(f"nanochat {rates}: {spent:.1f} s, {bits:.3f}", flush=True)
                 if bits < goal:
                     best, seconds, goal = rates, spent, bits
-        curve = []
-        for share in (1.2, 0.8, 0.5, 0.33):
-            flags = text | {"minutes": (share * seconds + 1.5) / 60, "vocab": corpus.tokenizer.size}
-            run = Run(run_training(flags, Path(folder, str(share))))
+        curve, dtype = [], importlib.import_module("nanochat.common").COMPUTE_DTYPE
+        precision = "bf16" if dtype == torch.bfloat16 else "fp32"  # NANOCHAT_DTYPE sets both
+        for share in (0.8, 0.5, 0.33, 0.2):
+            run, minutes = Run(Path(folder, str(share))), (share * seconds + 2.5) / 60
+            heed.train(train, val=val, out=run.folder, minutes=minutes, precision=precision)
             curve.append((run.metrics()[-1]["bits_per_byte"], (run.load_state() or {})["trained"]))
             print(f"Heed: {curve[-1][1]:.1f} s, {curve[-1][0]:.3f}", flush=True)
     reached, spent_on = zip(*sorted(curve), strict=True)

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from model.training.module import next_token_loss
 
 from benchmarks.common import race, verdict
-from common.devices import describe, keep_freed_memory
-from configs.plan import plan
+from common.devices import describe
+from configs.plan import Tokens, plan
 from model.gpt import GPT
+from train import next_token_loss
 from training.optimizer import MuonAdamW
+from tuning.training import keep_freed_memory, tuned
 
+CPU = torch.device("cpu")
 SHAPE = {"model.layers": 6, "model.width": 384, "model.heads": 6, "model.context": 256, "batch": 16}
 
 
@@ -25,7 +27,7 @@ def main() -> None:
     given = parser.parse_args()
     checkout = given.nanogpt
     keep_freed_memory()
-    settings = plan(SHAPE | {"model.vocab": 257}, describe(torch.device("cpu")))
+    settings = plan(SHAPE | {"model.vocab": 257}, describe(CPU), Tokens())
     model, batch = GPT(settings.model), torch.randint(65, (16, 257))
     optimizer, bf16 = MuonAdamW(model, settings), settings.precision == "bf16"
     micro = max(n for n in (1, 2, 4, 8, 16) if n <= settings.micro_batch)
@@ -33,7 +35,7 @@ def main() -> None:
     def gradients(bf16: bool = False, loss_of: Callable = next_token_loss) -> None:
         model.zero_grad()
         for part in batch.split(micro):
-            with torch.autocast("cpu", enabled=bf16):
+            with tuned(CPU, loss_of is not next_token_loss), torch.autocast("cpu", enabled=bf16):
                 loss = loss_of(model, part[:, :-1], part[:, 1:])
             loss.backward()
 

@@ -18,7 +18,8 @@ from inspection.heads import head_scores, rounded
 
 LOG_EVERY = 10  # steps; reading a loss makes the host wait for the GPU
 SAVE_SECONDS = 240
-SNAPSHOTS = [1 / 243, 1 / 81, 1 / 27, 1 / 9, 1 / 3]  # shares of the run; its end is the sixth
+SNAPSHOTS = [1 / 243, 1 / 81, 1 / 27, 1 / 9, 1 / 3]  # shares of the run, beside its start and end
+SMALL, MORE_SNAPSHOTS = 2e7, [1 / 5, 1 / 2, 2 / 3]  # where the parameters are few enough
 SIGNALS = [signal.Signals[n] for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
 
 
@@ -102,6 +103,8 @@ class Recorder(StepCallback):
         self.best = trainer.strategy.broadcast(saved.get("best", {}).get("bits_per_byte", math.inf))
         self.progress, self.saved_at, self.saved_step = schedule.progress, schedule.seconds, -1
         self.snapshot_due = not schedule.step
+        small = sum(weight.numel() for weight in module.parameters()) < SMALL
+        self.shares = SNAPSHOTS + (MORE_SNAPSHOTS if small else [])
         # A fine-tune's first weights compete for `best`; a run cut short may have none yet.
         if self.best == math.inf and (
             schedule.done or (schedule.settings.init and not schedule.step)
@@ -121,7 +124,7 @@ class Recorder(StepCallback):
 
     def on_step(self, trainer: Trainer, module: Any) -> None:
         schedule, every = module.schedule, module.settings.save_every
-        self.snapshot_due = any(self.progress < share <= schedule.progress for share in SNAPSHOTS)
+        self.snapshot_due = any(self.progress < share <= schedule.progress for share in self.shares)
         self.progress = schedule.progress
         overdue = schedule.seconds - self.saved_at > SAVE_SECONDS
         due = overdue or (every and schedule.step % every == 0) or self.snapshot_due

@@ -42,6 +42,8 @@ def announce(
     parameters = sum(weight.numel() for weight in network.parameters())
     entries = {"hardware": hardware.name, "parameters": parameters} | parts.record()
     entries["pinned"] = [list(head) for head in given_heads(network, settings, request)]
+    entries["held_out_tokens"] = len(corpus.val) - 1
+    entries["chosen"] = sorted({*request.flags, *(request.resumed or {}).get("chosen", [])})
     run.begin(settings, corpus, schedule.step, **entries)
 
     if settings.val_tokens < len(corpus.val) - 1:

@@ -3,10 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.func import functional_call
 
@@ -22,8 +22,8 @@ ROUNDED = 128  # a product of a new shape has to be planned, so there should be 
 class SampledSoftmax:
     """Scores a step's targets, and a few of the other tokens, which stand in for the rest."""
 
-    def __init__(self, exact: Callable[..., Tensor], windows: Windows, schedule: Schedule) -> None:
-        self.exact, self.windows, self.schedule = exact, windows, schedule
+    def __init__(self, loss: Callable[..., Tensor], windows: Windows, schedule: Schedule) -> None:
+        self.loss, self.windows, self.schedule = loss, windows, schedule
         self.candidates = functools.lru_cache(1)(self.draw)
 
     def draw(self, step: int) -> tuple[Tensor, Tensor]:
@@ -44,15 +44,19 @@ class SampledSoftmax:
     def __call__(self, model: GPT, inputs: Tensor, targets: Tensor) -> Tensor:
         tokens, offsets = self.candidates(self.schedule.step)
         if self.schedule.progress > UNTIL or len(tokens) > 0.7 * model.config.vocab:
-            return self.exact(model, inputs, targets)
-        logits = with_head(model, model.head.weight.index_select(0, tokens), inputs).flatten(0, 1)
+            return self.loss(model, inputs, targets)
         columns = tokens.new_empty(model.config.vocab)
         columns[tokens] = torch.arange(len(tokens))
-        return F.cross_entropy(logits + offsets.type_as(logits), columns[targets.flatten()])
+
+        def narrowed(inputs: Tensor, **options: Any) -> Tensor:
+            logits = with_head(model, model.head.weight.index_select(0, tokens), inputs, **options)
+            return logits + offsets.type_as(logits)
+
+        return self.loss(narrowed, inputs, columns[targets])
 
 
-def with_head(model: GPT, weight: Tensor, inputs: Tensor) -> Tensor:
-    return functional_call(model, {"head.weight": weight}, inputs, tie_weights=False)
+def with_head(model: GPT, weight: Tensor, inputs: Tensor, **options: Any) -> Tensor:
+    return functional_call(model, {"head.weight": weight}, inputs, options, tie_weights=False)
 
 
 def can_sample(model: GPT) -> bool:

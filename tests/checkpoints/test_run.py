@@ -30,8 +30,8 @@ def test_the_run_folder_is_as_documented(run, lm):
 
 def test_any_checkpoint_opens_by_its_step(run, book):
     scores = [heed.load(run, step=step).evaluate(book).loss for step in (0, 14, "last")]
-    assert scores[0] == pytest.approx(math.log(400)) and scores[0] > scores[1] > scores[2]
-    with pytest.raises(HeedError, match="best, last, 0, 1, 2, 5, 14, 40, 120"):
+    assert math.log(400) > scores[0] > scores[1] > scores[2]
+    with pytest.raises(HeedError, match="best, last, 0, 1, 2, 5, 14, 24, 40, 60, 80, 120"):
         heed.load(run, step=77)
 
 

@@ -122,7 +122,8 @@ def test_the_sampled_softmax_estimates_the_networks_own_loss(network):
     model, windows = network(settings.model), Windows(noise(vocab=4096), 128, 0)
     nn.init.normal_(model.head.weight, std=0.1)
     ids = torch.from_numpy(windows.take(0, 4))
-    loss = SampledSoftmax(None, windows, Schedule(settings, {}, 0))(model, ids[:, :-1], ids[:, 1:])
+    sampled = SampledSoftmax(next_token_loss, windows, Schedule(settings, {}, 0))
+    loss = sampled(model, ids[:, :-1], ids[:, 1:])
     loss.backward()
     assert can_sample(model) and model.head.weight.grad.any(1).sum() < 1024
     assert abs(loss - next_token_loss(model, ids[:, :-1], ids[:, 1:])) < 0.02

@@ -154,7 +154,7 @@ def test_a_validation_may_score_a_part_of_the_held_out_text(book, tmp_path):
         tokenizer="bytes",
         val_tokens=120,
     )
-    assert logged(tmp_path / "run", "bits_per_byte")[12] == pytest.approx(
+    assert min(logged(tmp_path / "run", "bits_per_byte").values()) == pytest.approx(
         lm.evaluate(val, max_bytes=120).bits_per_byte
     )
 
