@@ -12,8 +12,8 @@ from torch import Tensor
 from model.cache import Cache
 from model.gpt import GPT, evaluating
 from model.kernels import Attend
+from tuning.training import tuned
 
-AT_ONCE = {"cpu": 2**10}  # tokens in a batch: on a CPU, few enough to stay in its caches
 MOST_LOGITS = 2**26  # from one pass: 256 MB
 
 
@@ -32,8 +32,9 @@ def score(model: GPT, tokens: np.ndarray, size: int) -> Score:
 
 
 def total_nats(model: GPT, tokens: np.ndarray, attend: Attend | None = None) -> float:
-    with evaluating(model):
-        batches = windows(tokens, model.config.context, AT_ONCE.get(model.device.type, 2**15))
+    at_once = 2**11 if model.device.type == "cpu" else 2**15
+    with evaluating(model), tuned(model.device, compiled=False):
+        batches = windows(tokens, model.config.context, at_once)
         return sum(nats(model, *batch, attend).item() for batch in batches)
 
 
@@ -43,10 +44,8 @@ def nats(model: GPT, inputs: Tensor, targets: Tensor, attend: Attend | None = No
     total, done = torch.zeros((), device=model.device), 0
     for logits in logits_in_parts(model, inputs, attend):
         for part in logits.flatten(0, 1).split(max(1, MOST_LOGITS // 8 // logits.size(-1))):
-            total += F.cross_entropy(
-                part.float(), targets[done : done + len(part)], reduction="sum"
-            )
-            done += len(part)
+            start, done = done, done + len(part)
+            total += F.cross_entropy(part.float(), targets[start:done], reduction="sum")
     return total
 
 
@@ -60,13 +59,10 @@ def logits_in_parts(model: GPT, inputs: Tensor, attend: Attend | None) -> Iterat
     device, like = model.device.type, next(model.parameters()).data
     if torch.is_autocast_enabled(device):
         like = like.new_empty(0, dtype=torch.get_autocast_dtype(device))
-    cache, positions = (
-        Cache(model.config, 1, length, like),
-        torch.arange(length, device=like.device),
-    )
+    cache = Cache(model.config, 1, length, like)
     for row in inputs:
         for start in range(0, length, most):
-            chunk = positions[None, start : start + most]
+            chunk = torch.arange(start, min(length, start + most), device=like.device)[None]
             yield model(row[chunk], positions=chunk, attend=cache.open(chunk, restart=start == 0))
 
 
