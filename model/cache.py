@@ -23,6 +23,7 @@ class Cache:
         self.filled = (config.variant.slot(config, torch.arange(length)).cummax(0)[0] + 1).tolist()
         slots = self.filled[-1] if config.variant.softmax else 0
         self.held = torch.full((slots, rows), EMPTY, device=like.device)  # each slot's position
+        self.heads = torch.arange(config.kv_heads, device=like.device)[:, None]
 
         def zeros(*shape: int, dtype: torch.dtype = like.dtype) -> Tensor:
             return like.new_zeros(rows, config.kv_heads, *shape, dtype=dtype)
@@ -49,13 +50,15 @@ class Cache:
 
     def open_step(self, positions: Tensor) -> Attend:
         """One token a row: store its key and value, then read every slot that is in view."""
-        config, (used, count), device = self.config, self.held.shape, positions.device
-        rows = torch.arange(count, device=device)[:, None]
+        config, (used, count) = self.config, self.held.shape
+        positions = positions.reshape(count, 1, 1)
+        rows = torch.arange(count, device=positions.device).view(count, 1, 1)
         slots = config.variant.slot(config, positions)
-        self.held[slots, rows] = positions
-        seen = visible(config, positions, self.held.T).contiguous()[:, None, None]
-        bias = torch.where(seen, 0.0, -torch.inf).type_as(self.layers[0][0])  # once, for all layers
-        place = rows[:, None], torch.arange(config.kv_heads, device=device)[:, None], slots[:, None]
+        self.held.index_put_((slots, rows), positions)
+        seen = visible(config, positions.view(count, 1), self.held.T)
+        # As numbers to add to the scores, or the kernel would make these anew for each layer.
+        bias = self.layers[0][0].new_full((count, used), -torch.inf).masked_fill_(seen, 0)
+        place, bias = (rows, self.heads, slots), bias.view(count, 1, 1, used)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, values = self.layers[layer]
@@ -74,7 +77,8 @@ class Cache:
         """Several tokens: read first, since storing them may evict keys that the earliest need."""
         config = self.config
         if not restart:
-            mask = visible(config, positions[:, None], torch.cat([self.held[:, 0], positions]))
+            used = self.filled[int(positions[0]) - 1]
+            mask = visible(config, positions[:, None], torch.cat([self.held[:used, 0], positions]))
         slots = config.variant.slot(config, positions)
         # Of the tokens that share a slot, the last one keeps it.
         latest = torch.zeros_like(self.held[:, 0]).scatter_reduce(0, slots, positions, "amax")
@@ -86,9 +90,8 @@ class Cache:
             if restart:
                 output = causal_attention(config, query, key, value)
             else:
-                output = fused(
-                    query, torch.cat([keys, key], 2), torch.cat([values, value], 2), mask
-                )
+                all_keys = torch.cat([keys[:, :, :used], key], 2)
+                output = fused(query, all_keys, torch.cat([values[:, :, :used], value], 2), mask)
             keys.index_copy_(2, slots, key.index_select(2, kept))
             values.index_copy_(2, slots, value.index_select(2, kept))
             return output

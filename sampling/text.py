@@ -62,13 +62,13 @@ class Prompter:
         """What precedes a text in this corpus: end of text, or in a single book a line break."""
         tokenizer = self.tokenizer
         if not self.run or self.lines:
-            return [tokenizer.opening]
+            return tokenizer.encode_prompt("")
         counts, choices = self.run.counts().tolist(), [tokenizer.opening]
         for ending in (b"\n\n", b"\n", b"."):
             tokens = [token for spelling, token in self.spellings if spelling.endswith(ending)]
             choices += [max(tokens, key=counts.__getitem__)] if tokens else []
         best = max(choices, key=lambda token: min(counts[token], FAMILIAR))  # the first, if equal
-        return [best] if best == tokenizer.opening else [*tokenizer.prefix, best]
+        return [*tokenizer.prefix, best] if best != tokenizer.opening else [best]
 
 
 class Continuation:

@@ -12,6 +12,7 @@ from model.gpt import GPT
 from tuning import enabled
 
 SMALL = 2**17  # weights; up to here a product costs less than the calls around a better kernel
+MANY = 2**14  # inputs; from here up a better kernel pays for a small matrix too
 FEW = 16  # tokens; beyond these, widening an 8-bit matrix once costs less than doing so for each
 PARTS = 4  # a core reads several distant places at once much faster than one
 X86 = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -47,7 +48,7 @@ torch.library.register_fake("heed::onednn", F.linear)
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """F.linear. In fp32 on x86 that may use one core for one token, and half speed for more."""
-    large = weight.numel() > SMALL or x.numel() * weight.size(0) > 64 * SMALL
+    large = weight.numel() > SMALL or (not is_compiling() and x.numel() > MANY)
     suited = large and X86 and x.is_cpu and x.dtype == weight.dtype == torch.float32
     if not suited or torch.is_grad_enabled():
         return F.linear(x, weight)
@@ -180,8 +181,8 @@ class OneTokenNorm(nn.RMSNorm):
     zero = torch.zeros((), device="cpu")
 
     def forward(self, x: Tensor) -> Tensor:
-        eager = x.is_cpu and not torch.is_grad_enabled() and not is_compiling()
-        if not eager or x.numel() > x.size(-1):
+        size = math.prod(self.normalized_shape)
+        if is_compiling() or x.numel() > size or not x.is_cpu or torch.is_grad_enabled():
             return super().forward(x)
-        scale = (torch.linalg.vector_norm(x).item() ** 2 / x.numel() + self.eps) ** -0.5
+        scale = (torch.linalg.vector_norm(x).item() ** 2 / size + self.eps) ** -0.5
         return torch.addcmul(self.zero, x, self.weight, value=scale)
