@@ -174,7 +174,7 @@ def inspect_history(lm: LanguageModel, out: Path | None) -> None:
         return save_numbers(history.numbers(), out, lm.name, None)
     from inspection.figures import history_plot, save_figure  # matplotlib is slow to import
 
-    save_figure(history_plot(history), out, lm.name, None)
+    save_figure(history_plot(history), out, lm.name, history.steps[-1])
 
 
 def main(run: str, options: Inspecting, loading: Loading) -> None:

@@ -112,7 +112,7 @@ class Pieces:
 
 @functools.lru_cache(4096)
 def last_label(*pieces: bytes) -> str:
-    return Pieces(pieces).labels()[-1]
+    return Pieces(pieces).labels(joined=True)[-1]
 
 
 def shown(character: str) -> str:
