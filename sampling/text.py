@@ -1,41 +1,49 @@
 """Between text and tokens: a prompt as people type it, and its continuation as it streams."""
 
 import codecs
+import dataclasses
 import functools
 import json
 import random
 from bisect import bisect_left
-from dataclasses import dataclass, field
+
+import torch
 
 from checkpoints.run import Run
 from configs.settings import Sampling
 from data.tokenizer import Tokenizer
+from model.gpt import GPT
 from sampling.verify import Comparison
 
+MOST_TAKEN_BACK = 4  # tokens
+RECENT = 32  # tokens that the model reads to judge how many to take back
 FAMILIAR = 50  # times that training saw a token, for the model to know what follows it
 # Arabic stays legible in JSON, but no character may steer a terminal or break the line.
 ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Prompt:
     text: str
     ids: list[int]
     tail: bytes = b""  # the end of the text, which `ids` leave out
-    candidates: list[int] = field(default_factory=list)  # for the first token, if not all
+    candidates: list[int] = dataclasses.field(
+        default_factory=list
+    )  # for the first token, if not all
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, run: Run | None) -> None:
-        self.tokenizer, self.run = tokenizer, run
+    def __init__(self, model: GPT, tokenizer: Tokenizer, run: Run | None) -> None:
+        self.model, self.tokenizer, self.run = model, tokenizer, run
         self.lines = bool(run and run.settings().lines)
 
     def encode(self, text: str, special: bool = False) -> Prompt:
         """Token healing: "is " may be on its way to "is Rome", whose last token holds the space.
 
-        So the last token is taken back, and the model chooses among all that begin with it.
+        So the last token is taken back, and the model chooses among all that begin with it. Where
+        one token could replace several, as " Andrew" does " And" and "r", those may all go.
         """
-        tokenizer = self.tokenizer
+        tokenizer, start = self.tokenizer, len(self.tokenizer.prefix)
         if not text and self.lines:  # no item is empty
             firsts = [token for spelling, token in self.spellings if spelling[:1] != b"\n"]
             return Prompt(text, self.opening, candidates=firsts)
@@ -44,13 +52,33 @@ class Prompter:
         ids = tokenizer.encode_prompt(text, special)
         if self.lines and ids[0] != tokenizer.opening:  # the prompt begins an item
             ids = [tokenizer.opening, *ids]
-        tail = b"" if ids[-1] in tokenizer.specials else tokenizer.token_bytes(ids[-1])
+        cuts, tail = {}, b""  # by how many tokens they take back
+        for back in range(1, min(MOST_TAKEN_BACK, len(ids), self.model.config.context) + 1):
+            if ids[-back] in tokenizer.specials:
+                break
+            tail = tokenizer.token_bytes(ids[-back]) + tail
+            if tail and (candidates := self.beginning_with(tail)):
+                cuts[back] = Prompt(text, ids[:-back], tail, candidates)
+        if sum(len(cut.candidates) for cut in cuts.values()) < 2:
+            return Prompt(text, ids)
+        if max(cuts) == len(ids) - start:  # nothing would be left to go on from
+            ids = [*self.opening, *ids[start:]]
+        back = self.likeliest(ids, cuts) if len(cuts) > 1 else max(cuts)
+        return dataclasses.replace(cuts[back], ids=ids[:-back])
+
+    @torch.no_grad()
+    def likeliest(self, ids: list[int], cuts: dict[int, Prompt]) -> int:
+        """The cut by way of which the model would most likely write the prompt's end."""
+        recent = torch.tensor(ids[-min(RECENT, self.model.config.context) - 1 :])
+        log_p = self.model(recent[None, :-1].to(self.model.device))[0].float().cpu().log_softmax(-1)
+        own = log_p.gather(1, recent[1:, None])
+        scores = {n: own[:-n].sum() + log_p[-n, cuts[n].candidates].logsumexp(0) for n in cuts}
+        return max(cuts, key=lambda back: float(scores[back]))
+
+    def beginning_with(self, tail: bytes) -> list[int]:
         first = bisect_left(self.spellings, (tail,))
         last = bisect_left(self.spellings, True, first, key=lambda x: not x[0].startswith(tail))
-        if not tail or last - first < 2:
-            return Prompt(text, ids)
-        before = ids[:-1] if ids[:-1] != list(tokenizer.prefix) else self.opening
-        return Prompt(text, before, tail, [token for _, token in self.spellings[first:last]])
+        return [token for _, token in self.spellings[first:last]]
 
     @functools.cached_property
     def spellings(self) -> list[tuple[bytes, int]]:

@@ -19,8 +19,8 @@ from tests.support import TINY
 SPACE = "\u2581"
 
 
-def byte_pairs():
-    merged = [b" R", b" Ro", b"is", b"\xd9\x85", b"\xa8\xd8", b"\xa8\xd8\xa7", b"\n\n"]
+def byte_pairs(*more):
+    merged = [b" R", b" Ro", b"is", b"\xd9\x85", b"\xa8\xd8", b"\xa8\xd8\xa7", b"\n\n", *more]
     singles = [bytes([byte]) for byte in range(256)]
     return BytePairs({token: rank for rank, token in enumerate(singles + merged)})
 
@@ -57,6 +57,15 @@ def test_the_last_token_of_a_prompt_may_grow(tokenizer, options):
     lm = fond_of(tokenizer(), b"!", b" Ro", b"is")
     texts = lm.generate(["is ", "is R", "is Ro", " R", "is"], tokens=2, seed=0, **options)
     assert texts == ["Ro!", "o!", "!!", "o!", "!!"]
+
+
+def test_several_tokens_go_back_only_if_the_model_finds_that_likelier():
+    assert fond_of(byte_pairs(b"is Rome"), b"is Rome").generate("It is R", tokens=1) == "ome"
+    assert fond_of(byte_pairs(b"is Rome"), b"is Rome").generate("is R", tokens=1) == "ome"
+    assert (
+        fond_of(byte_pairs(b"is Rome"), b"is", b" Ro", b"is Rome").generate("It is R", tokens=1)
+        == "o"
+    )
 
 
 def test_ids_begin_with_the_grown_token_and_stops_see_only_new_text():
