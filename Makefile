@@ -4,6 +4,7 @@ BIN := .venv/bin
 # The first of runs/demo, runs/demo-2, ... that is free, or that `make demo` made.
 DEMO := $(shell d=runs/demo; n=1; \
 	while [ -e $$d ] && [ ! -e $$d/.make-demo ]; do n=$$((n + 1)); d=runs/demo-$$n; done; echo $$d)
+TWICE := "A cat may look at a class. A cat may look at a class."
 
 .PHONY: demo test lint gpu-check
 
@@ -12,8 +13,8 @@ demo: .venv/runtime
 	trap 'touch $(DEMO)/.make-demo' EXIT INT; $(BIN)/python train.py --config demo --out $(DEMO)
 	$(BIN)/python sample.py $(DEMO) "The return statement" --seed 0 --verify
 	$(BIN)/python inspect_attention.py $(DEMO)
-	$(BIN)/python inspect_attention.py $(DEMO) "A class is defined by a class statement" --head 0.1 --out $(DEMO)/attention.png
-	$(BIN)/python inspect_attention.py $(DEMO) "A class is defined by a class statement" --out $(DEMO)/attention.html
+	$(BIN)/python inspect_attention.py $(DEMO) $(TWICE) --head induction --out $(DEMO)/attention.png
+	$(BIN)/python inspect_attention.py $(DEMO) $(TWICE) --head induction --out $(DEMO)/attention.html
 
 test: .venv/dev
 	$(BIN)/python -m pytest
