@@ -12,7 +12,7 @@ from model.gpt import GPT
 from tuning import enabled
 
 SMALL = 2**17  # weights; up to here a product costs less than the calls around a better kernel
-MANY = 2**14  # inputs; from here up a better kernel pays for a small matrix too
+MANY = 2**16  # inputs; from here up a better kernel pays for a small matrix too
 FEW = 16  # tokens; beyond these, widening an 8-bit matrix once costs less than doing so for each
 PARTS = 4  # a core reads several distant places at once much faster than one
 X86 = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")

@@ -138,8 +138,8 @@ def test_int8_stays_within_a_percent(run, book, cli):
 
 def test_extend_goes_on_from_exactly_the_given_ids(lm):
     ids = lm.encode("The cla")
-    assert sample.Sampler.extend(lm, ids, tokens=1, **GREEDY) == [lm.logits(ids)[-1].argmax()]
-    assert sample.Sampler.extend(lm, ids, tokens=0) == []
+    assert lm.extend(ids, tokens=1, **GREEDY) == [lm.logits(ids)[-1].argmax()]
+    assert lm.extend(ids, tokens=0) == []
 
 
 def test_a_stream_leaves_its_caller_free_between_pieces():
