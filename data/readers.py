@@ -13,7 +13,8 @@ from common.messages import HeedError, first_line, listing
 
 PIECE = 2**20  # characters of plain text read at once
 MAX_RECORD = 2**26  # characters in a line, or in one row of a table
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+MAGIC = {b"%PDF-": ".pdf", b"{\\rtf": ".rtf"}  # formats that could pass for text
 FORMATS = {
     "a PDF file; save it as text": ".pdf",
     "a Word or other office document; save it as text": ".doc .docx .odt .pages .ppt .pptx .rtf",
@@ -24,10 +25,13 @@ FORMATS = {
 }
 
 
+def unpacked_name(path: Path) -> str:
+    """In lower case, and without the ending of any compression."""
+    return (path.stem if path.suffix.lower() in COMPRESSED else path.name).lower()
+
+
 def suffix(path: Path) -> str:
-    """The kind of file, under any compression."""
-    path = Path(path.name.lower())
-    return (Path(path.stem) if path.suffix in COMPRESSED else path).suffix
+    return Path(unpacked_name(path)).suffix
 
 
 @contextmanager
@@ -44,13 +48,6 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise HeedError(f"cannot read {path}: {cause}") from None
 
 
-def not_text(path: Path, encoding: str, where: str) -> HeedError:
-    return HeedError(
-        f"{path} is not {encoding} text (at {where}); if it is text, name its encoding with "
-        "--encoding, such as cp1256, cp1252 or utf-16"
-    )
-
-
 def bounded(record: str, source: object) -> str:
     if len(record) > MAX_RECORD:
         raise HeedError(f"{source} has a record of over {MAX_RECORD:,} characters; split it up")
@@ -59,23 +56,31 @@ def bounded(record: str, source: object) -> str:
 
 def read_text(path: Path, encoding: str, by_line: bool = False) -> Iterator[str]:
     """Pieces or lines. A NUL is refused: it means a binary file, or UTF-16 read as bytes."""
-    with open_bytes(path) as raw:
-        kind = ".pdf" if raw.peek(5).startswith(b"%PDF-") else suffix(path)
+
+    def not_text(kind: str, where: str = "byte 0") -> HeedError:
+        # A name alone proves nothing, as manual.doc shows, so it only words the refusal.
         for description, suffixes in FORMATS.items():
             if kind in suffixes.split():
-                raise HeedError(f"{path} is {description}")
-        file, offset = io.TextIOWrapper(raw, encoding), 0
+                return HeedError(f"{path} is {description}")
+        return HeedError(
+            f"{path} is not {encoding} text (at {where}); if it is text, name its encoding with "
+            "--encoding, such as cp1256, cp1252 or utf-16"
+        )
+
+    with open_bytes(path) as raw:
+        if kind := MAGIC.get(raw.peek(5)[:5]):
+            raise not_text(kind)
+        file, kind, offset = io.TextIOWrapper(raw, encoding), suffix(path), 0
         try:
             while piece := file.readline(MAX_RECORD + 1) if by_line else file.read(PIECE):
                 if "\0" in piece:
-                    raise not_text(path, encoding, f"offset {offset + piece.index(chr(0))}, a NUL")
+                    raise not_text(kind, f"offset {offset + piece.index(chr(0))}, a NUL")
                 yield bounded(piece if offset else piece.removeprefix("\ufeff"), path)
                 offset += len(piece)
         except UnicodeDecodeError as error:
-            offset = raw.tell() - len(error.object) + error.start
-            raise not_text(path, encoding, f"byte {offset}") from None
+            raise not_text(kind, f"byte {raw.tell() - len(error.object) + error.start}") from None
         except UnicodeError:  # UTF-16 with no byte order mark
-            raise not_text(path, encoding, "byte 0") from None
+            raise not_text(kind) from None
 
 
 def read_utf8(path: Path) -> str:
@@ -91,13 +96,18 @@ def read_utf8(path: Path) -> str:
     return text
 
 
-def check_encoding(paths: Iterable[Path], encoding: str) -> None:
-    """Most single-byte encodings accept any bytes, and would garble UTF-8 files in silence."""
+def codec(encoding: str) -> str:
+    """Python's own name for the encoding."""
     try:
-        "".encode(encoding)
+        "".encode(encoding)  # refuses codecs that are not for text, such as hex
     except LookupError:
         raise HeedError(f"--encoding {encoding} is unknown; try cp1256, cp1252 or utf-16") from None
-    if codecs.lookup(encoding).name.startswith("utf-8"):
+    return codecs.lookup(encoding).name
+
+
+def check_encoding(paths: Iterable[Path], encoding: str) -> None:
+    """Most single-byte encodings accept any bytes, and would garble UTF-8 files in silence."""
+    if codec(encoding).startswith("utf-8"):
         return
     if wrong := [str(path) for path in paths if is_utf8_beyond_ascii(path)]:
         raise HeedError(
@@ -107,7 +117,7 @@ def check_encoding(paths: Iterable[Path], encoding: str) -> None:
 
 
 def is_utf8_beyond_ascii(path: Path) -> bool:
-    try:
-        return sum(not piece.isascii() for piece in read_text(path, "utf-8")) > 0
+    try:  # to its end, where it may yet prove to be something else
+        return False in {piece.isascii() for piece in read_text(path, "utf-8")}
     except HeedError:
         return False

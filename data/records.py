@@ -4,7 +4,8 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from data.readers import MAX_RECORD, PIECE, bounded, open_bytes, read_text, suff
 
 MAX_JSON = 2**28  # characters in a .json file, which has to be parsed whole
 TITLE_ROWS = 20  # how far down a CSV's header may be
-JSON, CSV, ARROW = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+JSON, CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+ARROW = (".parquet", ".arrow", ".feather")
+SEPARATORS = ",;\t|"
+LONE = "\0"  # the separator of a table with one column, whose commas are text
 DEFAULT_COLUMNS = ("text", "messages", "conversations")
 
 Source = Path | str  # a file, or "hf:NAME"
@@ -55,6 +59,8 @@ def cell_text(cell: Any) -> str:
     if cell is None or isinstance(cell, str):
         return cell or ""
     if isinstance(cell, list) and all(map(is_turn, cell)):
+        if cell and not any("content" in turn or "value" in turn for turn in cell):
+            raise HeedError(f"a turn needs 'content' or 'value', and has {listing(list(cell[0]))}")
         turns = ((turn.get("role") or turn.get("from") or "", spoken(turn)) for turn in cell)
         return "\n".join(f"{speaker}: {words}" for speaker, words in turns if words)
     found = type(cell).__name__
@@ -105,57 +111,67 @@ def csv_header(path: Path, options: Reading) -> tuple[int, str, list[str]]:
     def width(line: str, mark: str) -> int:
         return len(split(line.rstrip().rstrip(mark), mark))
 
+    def is_title(above: str, line: str) -> bool:
+        """A title is narrower than its table. Otherwise `line` is a row that says "text"."""
+        widths = [(width(above, mark), width(line, mark)) for mark in SEPARATORS]
+        return any(a < b for a, b in widths) and not any(a >= b > 1 for a, b in widths)
+
     first = None
     for number, line in enumerate(top):
-        mark = max(",;\t|", key=lambda m: (has_text(split(line, m), options), width(line, m)))
+        mark = max(SEPARATORS, key=lambda m: (has_text(split(line, m), options), width(line, m)))
         names = split(line, mark)
-        # A lone column has no separator, so its commas are text.
-        header = number, mark if len(names) > 1 else "\0", names
+        header = number, mark if len(names) > 1 else LONE, names
         first = first or (header if any(names) else None)
-        # A title is narrower than the table. Otherwise this is a row that happens to say "text".
-        above = max((width(title, mark) for title in top[:number]), default=0)
-        if has_text(names, options) and above < max(2, width(line, mark)):
+        if has_text(names, options) and all(is_title(above, line) for above in top[:number]):
             return header
     return first or (0, ",", [])
 
 
-def is_unquoted(lines: Iterator[str]) -> bool:
-    """Are a TSV file's quotes just text? In most they are. But pandas and spreadsheets quote a
-    cell with a tab or a line break, which leaves ragged lines, or with a quote, which they double.
+def is_quoted(lines: Callable[[], Iterator[str]]) -> bool:
+    """In most TSV files quotes are just text. But pandas and spreadsheets quote a cell that holds
+    a tab or a line break, which leaves ragged lines, or a quote, which they double.
     """
-    header, doubled, stray = next(lines), False, False
+    header, doubled, stray = next(lines()), False, False
+    if '"' in header:
+        return True
     tabs = header.count("\t")
-    for line in (line.rstrip("\n") for line in lines if '"' in line):
-        if '"' in header or line.count("\t") != tabs:
-            return False
+    for line in (line.rstrip("\n") for line in lines() if '"' in line):
+        if line.count("\t") != tabs:  # the quotes are a writer's if they straighten the table
+            try:
+                rows = csv.reader(lines(), delimiter="\t", strict=True)
+                return all(len(row) == tabs + 1 for row in rows if row)
+            except csv.Error:
+                return False
         for cell in line.split("\t"):
             unclosed = cell.count('"') % 2 == 1 and tabs > 0  # in a lone column, it may close below
             stray |= unclosed or '"' in cell.strip('"').replace('""', "")
             doubled |= '""' in cell or not tabs
-    return stray or not (doubled or '"' in header)
+    return doubled and not stray
 
 
 def is_spaced(lines: Iterator[str], separator: str) -> bool:
     """A leading space belongs to its cell, unless the header or a "quoted cell" has one."""
-    before_quote = re.compile(f'[{separator}] +"[^"\n{separator}]')
+    before_quote = re.compile(f'(?:^|[{separator}]) +"[^"\n{separator}]')
     return f"{separator} " in next(lines) or any(map(before_quote.search, lines))
 
 
 def csv_rows(path: Path, options: Reading, legacy: bool) -> Iterator[Sequence[Any]]:
-    def lines(first: int) -> Iterator[str]:
-        return islice(read_text(path, options.encoding, by_line=True), first, None)
+    def lines() -> Iterator[str]:
+        return islice(read_text(path, options.encoding, by_line=True), above, None)
 
     csv.field_size_limit(MAX_RECORD)
+    # A cell cannot hold a conversation, so a column called "messages" is more likely a count.
+    options = replace(options, column=options.column or ("text",))
     above, separator, names = csv_header(path, options)
     if not names:
         return
     chosen = [names.index(name) for name in columns(names, options, path)]
     dialect: dict[str, Any] = {"delimiter": separator, "strict": True}
-    if not legacy and (separator == "\t" or (suffix(path), separator) == (".tsv", "\0")):
-        dialect["quoting"] = csv.QUOTE_NONE if is_unquoted(lines(above)) else csv.QUOTE_MINIMAL
+    if not legacy and (separator == "\t" or (suffix(path), separator) == (".tsv", LONE)):
+        dialect["quoting"] = csv.QUOTE_MINIMAL if is_quoted(lines) else csv.QUOTE_NONE
     elif not legacy:
-        dialect["skipinitialspace"] = is_spaced(lines(above), separator)
-    reader = csv.reader(lines(above), **dialect)
+        dialect["skipinitialspace"] = is_spaced(lines(), separator)
+    reader = csv.reader(lines(), **dialect)
     try:
         header = next(reader)
         for row in reader:
@@ -188,19 +204,22 @@ def json_values(path: Path, options: Reading) -> Iterator[Any]:
     """A value on each line, or one in all. `datasets` writes lines under the name .json."""
     pieces = read_text(path, options.encoding)
     start = next(pieces, "")
+    # Inside one value, a comma or a colon would stand between the two.
     if suffix(path) != ".json" or re.search(r'[]}"] *\n\s*[\[{"]', start):
         texts: Iterable[str] = read_text(path, options.encoding, by_line=True)
     else:
         texts = [start := "".join([start, *islice(pieces, MAX_JSON // PIECE)])]
     if len(start) > MAX_JSON:
         raise HeedError(f"{path} is over {MAX_JSON:,} characters; save it as .jsonl, which streams")
+    decoder = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is pandas' empty cell
     for above, text in enumerate(texts):
         try:
             if text.strip():
-                yield json.loads(text.rstrip())
-        except json.JSONDecodeError as error:
+                yield decoder.decode(text.rstrip())
+        except (ValueError, RecursionError) as error:
+            line, reason = getattr(error, "lineno", 1), getattr(error, "msg", first_line(error))
             raise HeedError(
-                f"{path}, line {above + error.lineno}: not valid JSON ({error.msg}); "
+                f"{path}, line {above + line}: not valid JSON ({reason}); "
                 "a .json file holds one value, and a .jsonl file one on each line"
             ) from None
 
@@ -215,8 +234,9 @@ def unpack(value: Any, options: Reading, path: Path) -> Iterable[Any]:
             return [value]
         cells = (part.values() if isinstance(part, dict) else part for part in table.values())
         return (dict(zip(table, row, strict=True)) for row in zip_longest(*cells))
-    if all(isinstance(value.get(name), list) for name in ("columns", "data")):
-        return (dict(zip(map(str, value["columns"]), row, strict=False)) for row in value["data"])
+    match value:
+        case {"columns": [*names], "data": [*rows]} if all(isinstance(row, list) for row in rows):
+            return (dict(zip(map(str, names), row, strict=False)) for row in rows)
     for name, part in value.items():  # wrapped, unlike the keywords in a package.json
         is_wrapper = name == "data" or len(value) == 1
         if isinstance(part, list) and part and (is_wrapper or all_have_text(part, options)):
@@ -245,7 +265,9 @@ def arrow_rows(path: Path, options: Reading) -> Iterator[Sequence[Any]]:
                 table = pyarrow.parquet.ParquetFile(file, buffer_size=PIECE)
                 names = columns(table.schema_arrow.names, options, path)
                 batches = table.iter_batches(1024, columns=names)
-            else:  # as `datasets` saves them
+            else:  # a stream, as `datasets` saves it, or Feather: a stream behind a signature
+                if file.peek(6).startswith(b"ARROW1"):
+                    file.read(8)
                 batches = pyarrow.ipc.open_stream(file)
                 names = columns(batches.schema.names, options, path)
             for batch in batches:

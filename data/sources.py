@@ -13,21 +13,24 @@ from common.files import is_hub
 from common.messages import HeedError, listing, notice
 from configs.settings import Reading
 from configs.stored import is_run
-from data.readers import COMPRESSED, check_encoding, open_bytes, suffix
+from data.readers import check_encoding, codec, open_bytes, suffix, unpacked_name
 from data.records import ARROW, CSV, JSON, Source, documents
 
 TOKEN_FOLDER = "heed-tokens"
-UNWANTED = {
-    "secret": "*.pem *.key *.crt *.pub *.ppk *.env *.env.* *.tfstate credentials secrets.y*ml",
-    "backup": "*~ *.bak *.orig *.old *.swp *.tmp \\#*#",
+UNWANTED = {  # as a .gitignore would say it
+    "secret": "*.pem *.key *.crt *.pub *.ppk *.env *.env.* *.envrc *.tfstate *.tfvars "
+    "credentials credentials.* secrets.* passwords.* !*.md !*.rst",
+    "backup": "*~ *.bak *.backup *.orig *.old *.save *.swp *.tmp \\#*#",
     "environment": "venv/ node_modules/ site-packages/ __pycache__/ *.egg-info/",
-    "generated": "*.lock *.min.js *.min.css *.map *.svg",
+    "generated": "*.lock *-lock.yaml *.min.js *.min.css *.map *.svg dataset_dict.json",
 }
+PRIVATE_KEY = re.compile(rb"""(?m)(^[ \t]*|["'])-----BEGIN [A-Z0-9 ]*PRIVATE KEY""")
 PATTERNS = {kind: GitIgnoreSpec.from_lines(names.split()) for kind, names in UNWANTED.items()}
 READABLE = (*JSON, *CSV, *ARROW, ".txt", ".md")
 IGNORED, HEEDS = "git-ignored", "Heed's own"
 
-Rules = list[tuple[Path, GitIgnoreSpec]]  # the ignore files in force, the innermost first
+# The ignore files in force, the innermost first; or None, where they do not count.
+Rules = list[tuple[Path, GitIgnoreSpec]] | None
 
 
 class Sources:
@@ -43,7 +46,8 @@ class Sources:
         self.names, self.options, self.legacy = names, options, legacy
         self.skipped: dict[Source, str] = {}  # with the reason
         self.errors: dict[int, str] = {}  # of the files that reading had to pass over, by index
-        barred, found = set(map(identity, held_out)), dict[object, Source]()
+        barred = set(map(identity, held_out))
+        found: dict[object, Source] = {}
         for source in (source for name in names for source in self.expand(name)):
             if identity(source) in barred:
                 self.skipped[source] = "held out"
@@ -82,44 +86,54 @@ class Sources:
 
     def folder(self, path: Path) -> list[Path]:
         """A corpus is often git-ignored itself, so ignore files never leave its folder empty."""
-        found = self.inside(path, None if self.legacy else [])
+        before, found = dict(self.skipped), self.inside(path, [])
         if IGNORED in self.skipped.values() and not any(map(self.is_readable, found)):
+            self.skipped = before
             return self.inside(path, None)
         return found
 
-    def inside(self, folder: Path, rules: Rules | None) -> list[Path]:
+    def inside(self, folder: Path, rules: Rules) -> list[Path]:
         if rules is not None and (folder / ".gitignore").is_file():
             lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
             rules = [(folder, GitIgnoreSpec.from_lines(filter(is_pattern, lines))), *rules]
         return self.walk(sorted(folder.iterdir()), rules)
 
-    def walk(self, paths: list[Path], rules: Rules | None, named: bool = False) -> list[Path]:
+    def walk(self, paths: list[Path], rules: Rules, named: bool = False) -> list[Path]:
         found = []
         for path in paths:
-            if kind := self.reason_to_skip(path, rules or [], named):
+            if kind := self.reason_to_skip(path, rules, named):
                 self.skipped[path] = kind
             elif path.is_dir():
-                found += self.inside(path, None if self.legacy else rules)
+                found += self.inside(path, rules)
             else:
                 found.append(path)
         return found
 
     def reason_to_skip(self, path: Path, rules: Rules, named: bool) -> str | None:
-        folder, choosy = path.is_dir(), not named and not self.legacy
+        """What a glob has `named` is skipped only if it cannot be the user's text."""
         if path.name.startswith(".") and not named:
             return "hidden"
-        if not os.access(path, os.R_OK) or not (folder or path.is_file()):
+        if not os.access(path, os.R_OK) or not (path.is_dir() or path.is_file()):
             return "unreadable"
-        if folder and (path.is_symlink() or is_heeds(path)):
-            return "linked" if path.is_symlink() else HEEDS
-        start = b"" if folder else first_bytes(path)
-        if choosy and (kind := unwanted(path, start) or is_ignored(path, rules) and IGNORED):
-            return kind
-        if self.legacy and path.suffix in COMPRESSED[1:]:
-            return "not text"
-        # A file that is named as text is left to its reader, which can say what is wrong.
-        binary = b"\0" in start or start.startswith(b"%PDF")
-        return "not text" if binary and suffix(path) not in READABLE else None
+        if path.is_dir() and path.is_symlink():
+            return "linked"
+        if is_heeds(path):
+            return HEEDS
+        start = b"" if path.is_dir() else first_bytes(path)
+        if not named and not self.legacy:
+            if kind := unwanted(path, start):
+                return kind
+            if is_ignored(path, rules):
+                return IGNORED
+        return "not text" if self.is_binary(path, start) else None
+
+    def is_binary(self, path: Path, start: bytes) -> bool:
+        if self.legacy and path.suffix in (".bz2", ".xz", ".zst"):
+            return True
+        if suffix(path) in READABLE:  # left to its reader, which can say what is wrong
+            return False
+        encoding = "utf-8" if self.legacy else codec(self.options.encoding)  # UTF-16 has zeros
+        return "\0" in start.decode(encoding, "ignore") or start.startswith(b"%PDF")
 
     def is_readable(self, path: Path) -> bool:
         try:
@@ -169,14 +183,14 @@ def first_bytes(path: Path) -> bytes:
 
 def unwanted(path: Path, start: bytes) -> str | None:
     """What kind of clutter this is, by its name or by what it holds."""
-    if re.search(rb"(?m)^-----BEGIN .*PRIVATE KEY", start):
+    if PRIVATE_KEY.search(start):
         return "secret"
     is_export = (path / "model.safetensors").exists() and (path / "config.json").exists()
     if is_export or suffix(path) == ".html" and b"<title>Heed" in start:
         return HEEDS
     if (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists():
         return "environment"
-    name = path.name.lower() + ("/" if path.is_dir() else "")
+    name = unpacked_name(path) + ("/" if path.is_dir() else "")
     return next((kind for kind, spec in PATTERNS.items() if spec.match_file(name)), None)
 
 
@@ -190,6 +204,6 @@ def is_pattern(line: str) -> bool:
 
 def is_ignored(path: Path, rules: Rules) -> bool:
     slash = "/" if path.is_dir() else ""
-    names = ((spec, path.relative_to(folder).as_posix() + slash) for folder, spec in rules)
+    names = ((spec, path.relative_to(folder).as_posix() + slash) for folder, spec in rules or [])
     verdicts = (spec.check_file(name).include for spec, name in names)
     return next((verdict for verdict in verdicts if verdict is not None), False)

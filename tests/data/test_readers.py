@@ -115,6 +115,15 @@ def test_parquet_and_a_local_data_set(tmp_path):
             "no column called 'text'.*type, content",
         ),
         ("a.csv", ",content\n0,text\n1,x", "no column called 'text'"),
+        ("a.csv", "type\ntext\nimage", "columns are type"),
+        ("a.tsv", "id\tbody\n1\taudio, text, video\n2\tx, y", "columns are id, body"),
+        ("a.csv", 'id,body\n1,"a; text; b"\n2,"c;d"', "columns are id, body"),
+        ("a.csv", "user,messages\nali,31", "no column called 'text'"),
+        ("a.jsonl", '{"messages": [{"role": "user", "parts": ["x"]}]}', "has role, parts"),
+        pytest.param("a.json", "[" * 10**5, "not valid JSON", id="deep"),
+        pytest.param("a.json", "1" * 5000, "not valid JSON", id="long number"),
+        ("a.json", '{"columns": ["text"], "data": [1]}', "found int"),
+        ("a.doc", "{\\rtf1 words}", "Word.*save it as text"),
         ("a.json", '{"name": "x", "keywords": ["a", "b"]}', "columns are name, keywords"),
         ("a.json", '{"id": {"0": 1}, "body": {"0": "x"}}', "columns are id, body"),
         ("a.txt", b"%PDF-1.7 \xe2\xe3", "PDF file; save it as text"),
@@ -147,8 +156,29 @@ def test_quotes_in_a_plain_tsv_are_text(read, cells, row):
     assert read("a.tsv", "\n".join(rows)) == cells
 
 
+@pytest.mark.parametrize("end", ["", "\tneg\t"])
+def test_a_ragged_line_does_not_make_a_tsv_quoted(read, end):
+    rows = f'id\ttext\tlabel\n1\t"It began\tpos\n2\tPlain\tneg\n3\tit ended."{end}'
+    assert read("a.tsv", rows) == ['"It began', "Plain", 'it ended."']
+    assert read("a.tsv", f'id\ttext\tlabel\n1\t"Hello," she said.{end}') == ['"Hello," she said.']
+
+
+def test_a_title_may_hold_another_separator(read):
+    assert read("a.csv", "Sales, by month, 2024\n;\nid;text\n1;a, b") == ["a, b"]
+
+
+def test_plain_text_is_read_whatever_its_name(read):
+    assert read("manual.doc", ARABIC) == read("phone.numbers", ARABIC) == [ARABIC]
+
+
+def test_nan_is_an_empty_cell(read):
+    rows = '{"text": NaN, "b": "x"}\n{"text": "y", "b": NaN}'
+    assert read("a.jsonl", rows) == ["y"] and read("a.jsonl", column=("text", "b")) == ["x", "y"]
+
+
 def test_a_space_before_a_quoted_cell_is_no_part_of_it(read):
     assert read("a.csv", 'id,text\n1, "hello there"\n2, "a, b"') == ["hello there", "a, b"]
+    assert read("a.csv", 'text,id\n "hello there",1') == ["hello there"]
     assert read("a.csv", "id, text\n1, hello") == ["hello"]
     assert read("a.tsv", 'text\n"Hello," she said.\nPlain') == ['"Hello," she said.', "Plain"]
 
@@ -164,6 +194,8 @@ WRITERS = {
     "a.jsonl": lambda table, path: table.to_json(path),
     "series.json": lambda table, path: table["text"].to_json(path),
     "a.parquet": lambda table, path: table.to_parquet(path),
+    "a.parquet.gzip": lambda table, path: table.to_parquet(path, compression="gzip"),
+    "a.feather": lambda table, path: table.to_feather(path),
     "set.json": lambda table, path: datasets.Dataset.from_pandas(table).to_json(path),
     "set.csv": lambda table, path: datasets.Dataset.from_pandas(table).to_csv(path),
     "data-00000-of-00001.arrow": lambda table, path: datasets.Dataset.from_pandas(

@@ -1,5 +1,7 @@
+import gzip
 import json
 
+import datasets
 import pytest
 
 from common.files import absolute
@@ -41,6 +43,30 @@ def test_an_untidy_folder_gives_its_text_in_order_and_counts_the_rest(saved, cap
     assert report.startswith("read 5 files (2 .md, 1 .log, 1 .py, 1 .txt); skipped ")
     kinds = ["4 git-ignored", "3 secret", "1 backup", "3 environment", "3 Heed's own", "3 hidden"]
     assert all(kind in report for kind in [*kinds, "1 not text (c.png)"])
+
+
+def test_secrets_are_known_in_their_usual_guises(saved):
+    key = "-----BEGIN RSA PRIVATE KEY-----\nMIIEow"
+    files = named("secrets.toml", "credentials.ini", "a.tfvars", "a.tfstate.backup", "secrets.md")
+    files |= {
+        "a.key.gz": gzip.compress(b"key"),
+        "b.yaml": f"key: |\n  {key}",
+        "c.py": f"K = '{key}",
+    }
+    assert read(saved(files)) == ["secrets.md"]
+
+
+def test_a_folder_of_utf16_files_is_text_whatever_they_are_called(saved):
+    folder = saved({"a.tex": ARABIC.encode("utf-16"), "b": "notes".encode("utf-16"), "c": bytes(8)})
+    assert read(folder, encoding="utf-16") == [ARABIC, "notes"]
+    with pytest.raises(HeedError, match="--encoding hex is unknown"):
+        read(folder, encoding="hex")
+
+
+def test_a_saved_data_set_gives_only_its_rows(tmp_path):
+    rows = datasets.Dataset.from_dict({"text": ["one", "two"]})
+    datasets.DatasetDict({"train": rows}).save_to_disk(tmp_path / "set")
+    assert read(tmp_path / "set") == ["one", "two"]
 
 
 def test_what_the_user_names_is_read(saved):
@@ -98,3 +124,8 @@ def test_val_inside_the_folder_is_not_trained_on_and_the_report_outlasts_the_rea
     for _ in range(2):
         assert prepare(None, val="held out", sources=(str(folder),)).trained == "a.txt"
         assert "1 held out (val.txt), 1 unreadable (b.csv)" in capsys.readouterr().err
+
+
+def test_an_ignored_folder_that_is_read_after_all_is_not_reported_as_skipped(saved, capsys):
+    assert read(saved(named("raw/a.txt") | {".gitignore": "raw/"})) == ["raw/a.txt"]
+    assert "git-ignored" not in capsys.readouterr().err
