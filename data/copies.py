@@ -1,4 +1,8 @@
-"""Finding copies, edited ones too, by hashing every stretch of a few words (a shingle)."""
+"""Finding copies, edited ones too, by hashing every stretch of a few words (a shingle).
+
+A shingle is kept or not by its hash, so two copies keep the same ones, however few those are.
+`Sample` looks at a text against itself, and `Overlap` at its held-out part against the rest.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -11,12 +15,19 @@ from data.text import BOUNDARY, CHUNK, CUTS, Span, Text, length, merged, paralle
 # sequence, so that a letter is one byte in Arabic as in English. Lengths below are in letters.
 IGNORED = bytes([*range(33), *b".,;:!?'\"", *range(0xC0, 0x100)])
 LETTERS = bytes(0 if byte in IGNORED else byte for byte in range(256)).lower()
+# Editions of an Arabic text also differ in vowel marks, tatweel, hamza and the dots of a final ya.
+ARABIC = dict.fromkeys([*map(chr, range(0x64B, 0x656)), *"\u0670\u0640،؛؟"], " ")
+ARABIC |= dict(zip("أإآٱؤئى", "ااااويي", strict=True))
+PAIRS = np.tile(np.frombuffer(LETTERS, np.uint8), 256)  # the same, by a byte and the one before it
+PAIRS[np.frombuffer("".join(ARABIC).encode(), ">u2")] = [
+    LETTERS[x.encode()[-1]] for x in ARABIC.values()
+]
 LONG, SHORT = 32, 16  # shingles that seldom recur by chance, and ones that fit between edits
 COPY = 48  # shared letters that make a copy
 GAP, DRIFT = 128, 64  # how far one edit may stretch, and how far edits may shift the text
 SAMPLE = 2**17  # shingles that stand for a corpus
 
-BASE = 0x9E3779B97F4A7C15
+BASE = 0x9E3779B97F4A7C15  # of a polynomial hash, modulo 2**64
 POWERS = np.cumprod(np.full(2 * CHUNK, BASE, np.uint64))
 INVERSES = np.cumprod(np.full(2 * CHUNK, pow(BASE, -1, 2**64), np.uint64)) * np.uint64(BASE)
 
@@ -28,10 +39,18 @@ SHINGLE = np.dtype([("hash", "u8"), *((name, "i8") for name in FIELDS), ("whole"
 Filter = Callable[[np.ndarray], np.ndarray]  # hashes -> which of them to keep
 
 
+def letter_codes(block: bytes) -> np.ndarray:
+    """A number for each byte, and 0 for those that do not count."""
+    if b"\xd8" not in block and b"\xd9" not in block:  # no Arabic
+        return np.frombuffer(block.translate(LETTERS), np.uint8)
+    raw = np.frombuffer(b" " + block, np.uint8).astype(np.uint16)
+    return PAIRS.take(raw[:-1] << 8 | raw[1:])
+
+
 def shingles(origin: int, block: bytes, width: int, share: float, keep: Filter) -> np.ndarray:
     """The `share` of a block's shingles with the lowest hashes, and each document as a whole."""
-    codes = np.frombuffer(block.translate(LETTERS), np.uint8)
-    offsets = np.flatnonzero(codes != 0)
+    codes = letter_codes(block)
+    offsets = np.flatnonzero(codes != 0)  # of each letter, in the block
     # With running sums of a polynomial, the hash of any stretch is a difference, shifted back.
     sums = np.zeros(len(offsets) + 1, np.uint64)
     np.cumsum(codes.take(offsets) * POWERS[: len(offsets)], out=sums[1:])
@@ -40,32 +59,40 @@ def shingles(origin: int, block: bytes, width: int, share: float, keep: Filter) 
     first = np.flatnonzero(hashes <= limit(share))
     first = first[keep(hashes[first])]
 
+    # Whole documents join them, or one that is shorter than a shingle would never be found.
     boundaries = np.flatnonzero(np.frombuffer(block, np.uint8) == BOUNDARY[0])
-    edges = np.concatenate([[0], boundaries, [len(block)]])
-    bounds = np.searchsorted(offsets, edges)
-    whole = np.flatnonzero(np.diff(bounds))
-    last = np.concatenate([first + width, bounds[whole + 1]])
-    first = np.concatenate([first, bounds[whole]])
+    edges = np.concatenate([[0], boundaries, [len(block)]])  # of the documents, in bytes
+    bounds = np.searchsorted(offsets, edges)  # the same, in letters
+    filled = np.flatnonzero(np.diff(bounds))
+    last = np.concatenate([first + width, bounds[filled + 1]])
+    first = np.concatenate([first, bounds[filled]])
+    hashes = (sums[last] - sums[first]) * INVERSES[first]
+
     document = np.searchsorted(bounds, first, "right") - 1
     letters = np.diff(bounds)[document]
-    hashes = (sums[last] - sums[first]) * INVERSES[first]
     places = first, offsets[first], offsets[last - 1] + 1, edges[document], edges[document + 1]
     fields = [hashes, *(origin + place for place in places), letters, last - first == letters]
     found = np.rec.fromarrays(fields, SHINGLE).view(SHINGLE, np.ndarray)
-    return found[(last <= bounds[document + 1]) & keep(hashes)]
+    return found[(last <= bounds[document + 1]) & keep(hashes)]  # none spans two documents
 
 
 def limit(share: float) -> int:
     return min(int(share * 2**64), 2**64 - 1)
 
 
+def every(hashes: np.ndarray) -> np.ndarray:
+    return np.ones(len(hashes), bool)
+
+
 def scan(
-    text: Text, spans: list[Span], width: int, share: float, keep: Filter
+    text: Text, spans: list[Span], width: int, share: float, keep: Filter = every
 ) -> Iterator[np.ndarray]:
+    """The shingles of the spans, a block at a time."""
+
     def work(block: tuple[int, bytes]) -> tuple[np.ndarray, int]:
         return shingles(*block, width, share, keep), len(block[1])
 
-    yield np.zeros(0, SHINGLE)
+    yield np.zeros(0, SHINGLE)  # so that an empty text can be concatenated too
     with progress_bar("looking for copies", length(spans)) as advance:
         for found, size in parallel(work, text.blocks(spans)):
             advance(size)
@@ -99,7 +126,10 @@ class Sample:
         copied, place = np.flatnonzero(is_copy), found["place"]
         shift = (place - place[first[inverse]])[copied]
         linked = (np.diff(place[copied]) <= GAP) & (abs(np.diff(shift)) <= DRIFT)
-        depth = np.zeros(len(found), int)
+        linked &= (
+            np.diff(found["left"][copied]) == 0
+        )  # but an item between two repeated ones is new
+        depth = np.zeros(len(found), int)  # summed up, 1 inside such an edit
         depth[copied[:-1][linked]] += 1
         depth[copied[1:][linked]] -= 1
         self.found = found[~is_copy & (depth.cumsum() == 0)]
@@ -124,38 +154,40 @@ class Sample:
 class Overlap:
     """What the held-out spans of a text share with the rest of another span of it."""
 
+    copies: list[Span]  # in `other`
+    originals: list[Span]  # in `held`
+    stock: float  # the share of `held` that is still found without the copies, as stock phrases
+
     def __init__(self, text: Text, held: list[Span], other: Span) -> None:
-        self.text = text
-        self.share = min(
-            1, max(2**21 / max(1, length([other])), 1 / 16), 2**19 / max(1, length(held))
-        )
-        table = np.concatenate(list(scan(text, held, SHORT, self.share, lambda h: h == h)))
+        # Fewer shingles of a long text bound the time, and of a long `held` the memory.
+        in_time = max(2**21 / max(1, length([other])), 1 / 16)
+        self.text, self.share = text, min(1, in_time, 2**19 / max(1, length(held)))
+        table = np.concatenate(list(scan(text, held, SHORT, self.share)))
         hashes, first, repeats = np.unique(table["hash"], return_index=True, return_counts=True)
         table, edges = table[first], np.ravel(held)
-        hits, stays = np.zeros(len(table), int), np.zeros(len(table), bool)
+        hits, is_stock = np.zeros(len(table), int), np.zeros(len(table), bool)
         copies, originals = [], []
         for found in scan(text, [other], SHORT, self.share, among(hashes)):
-            found = found[edges.searchsorted(found["start"], "right") % 2 == 0]
+            found = found[edges.searchsorted(found["start"], "right") % 2 == 0]  # outside `held`
             if not len(found):
                 continue
             index = hashes.searchsorted(found["hash"])
             np.add.at(hits, index, 1)
             heads, tails, is_copy = self.runs(found, table[index], hits[index])
-            stays[index[~is_copy]] = True
+            is_stock[index[~is_copy]] = True
             match = table[index[heads]], table[index[tails]]
             copies.append(extents(found[heads], found[tails], *match))
             originals.append(extents(*match, *match))
-        self.copies = self.spans(copies)  # in `other`
-        self.originals = self.spans(originals)  # in `held`
-        # The share of the held-out text that is still found without the copies, as stock phrases.
-        self.stock = repeats[stays].sum() / repeats.sum() if len(table) else 1
+        self.copies, self.originals = self.spans(copies), self.spans(originals)
+        self.stock = repeats[is_stock].sum() / repeats.sum() if len(table) else 1
 
     def runs(
         self, found: np.ndarray, match: np.ndarray, hits: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The first and last shingle of each copy, and for each shingle whether it is in one.
 
-        In a copy, many shingles lie at about the same distance from their matches.
+        A run is shingles of one document, near each other and about as far from their matches.
+        It is a copy if it covers enough letters, or if two whole documents are the same.
         """
         shift = (found["place"] - match["place"]) // DRIFT
         order = np.lexsort((found["place"], shift, found["left"]))
@@ -165,10 +197,13 @@ class Overlap:
             opens |= np.diff(key[order], prepend=key[order[0]] - 1) != 0
         starts, run = np.flatnonzero(opens), opens.cumsum() - 1
         heads, tails = order[starts], order[np.append(starts[1:], len(order)) - 1]
+
+        # Each shingle adds the letters since the one before, those that sampling skipped included.
         letters = np.where(opens, SHORT, np.minimum(step, SHORT + 1 / self.share - 1))
         # A phrase that turns up often for its length is as likely in any other text of this kind.
         rare = hits[order] <= 16 + (np.bincount(run, letters)[run] / LONG) ** 2
         shared = np.bincount(run, np.where(rare, letters, 0))
+        # Fewer than COPY letters will do if they are most of both documents, or all of one.
         shorter, longer = np.sort([found["letters"][heads], match["letters"][heads]], axis=0)
         enough = np.minimum(np.minimum(COPY, 0.6 * longer), np.maximum(shorter, LONG))
         identical = np.bincount(run, (found["whole"] & match["whole"])[order]) > 0

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from filelock import FileLock
 from common.files import cache_folder, replacing, write
 from common.messages import HeedError, notice, progress_bar
 from configs.settings import Reading, TextOptions
+from configs.stored import Record
 from data.demo import demo_file
 from data.readers import suffix
 from data.records import Source
@@ -24,8 +26,6 @@ from data.sources import TOKEN_FOLDER, Sources
 from data.split import Earlier, Split, given_split, legacy_split, own_split, unpacked
 from data.text import BOUNDARY, CHUNK, Span, Text, length, parallel
 from data.tokenizer import BytePairs, Tokenizer, read_tokenizer
-
-Record = dict[str, Any]  # a run's config.yaml
 
 
 class Corpus:
@@ -95,12 +95,49 @@ def survey(
     root = token_folder(options.data_dir)
     for folder in (root.parent, root):
         folder.mkdir(0o700, parents=True, exist_ok=True)
+    # A run that was killed before it had a corpus binds nothing; one that has, keeps its split.
+    resumed = resumed if resumed and "corpus" in resumed else {}
+    lineage = Lineage(parent, root) if parent and "corpus" in parent and not resumed else None
     with tempfile.TemporaryFile(dir=root) as scratch:
-        text = Survey(Text(scratch, shuffle=options.lines), options, resumed or {}, parent or {})
+        text = Survey(Text(scratch, shuffle=options.lines), options, resumed, lineage)
         # Other ranks, and other runs on the same sources, wait here for the first.
         with FileLock(text.memo.with_suffix(".lock")):
             text.measure()
             yield text
+
+
+class Lineage:
+    """The runs that the weights of --init have been through, the last one first."""
+
+    def __init__(self, parent: Record, root: Path) -> None:
+        self.parent, self.split = parent, parent.get("split", {})
+        self.names = [parent["tokens"], *self.split.get("earlier", [])]  # of their token folders
+        other = token_folder(parent["settings"].get("data_dir"))
+        self.kept = [
+            x for name in self.names if (x := prepared(root / name) or prepared(other / name))
+        ]
+
+    def trained(self, text: Text, whole: Span) -> Earlier:
+        """Append to `text` what they trained on, as far as that can still be known."""
+        if not self.kept and not self.split and (size := self.former_size(text, whole)):
+            former = legacy_split(text, size)
+            copies = [text.append([block]) for _, block in text.blocks(former.train)]
+            return Earlier((copies[0][0], copies[-1][1]), True, length(former.val), {})
+        span = text.append(part for old in self.kept for part in old.spelled(old.train))
+        complete = len(self.kept) == len(self.names)
+        held = self.kept[0].val_bytes if complete and not self.parent["settings"]["val"] else 0
+        return Earlier(span, complete, held, self.split)
+
+    def former_size(self, text: Text, whole: Span) -> int | None:
+        """Format 1 kept only its text's digest. That finds the text again at the start of this."""
+        so_far = hashlib.sha256()
+        for start, block in text.blocks([whole]):
+            # It may have ended at any byte, but further on there is time only for line ends.
+            for step in re.finditer(rb"(?s)." if start < 2**18 else rb"[^\n\xff]+|[\n\xff]", block):
+                so_far.update(step[0])
+                if digest(so_far.hexdigest()) == self.parent["corpus"]:
+                    return start + step.end()
+        return None
 
 
 class Survey:
@@ -108,14 +145,16 @@ class Survey:
 
     size: int  # bytes, with copies counted once
     alphabet: int  # common characters
+    known: dict[str, Any]  # what reading found out: the memo's content
 
-    def __init__(self, text: Text, options: TextOptions, resumed: Record, parent: Record) -> None:
+    def __init__(
+        self, text: Text, options: TextOptions, resumed: Record, lineage: Lineage | None
+    ) -> None:
         self.text, self.root = text, token_folder(options.data_dir)
-        self.resumed = resumed if "corpus" in resumed else {}
-        self.parent = parent if "corpus" in parent and not self.resumed else {}
-        self.legacy = bool(self.resumed) and "split" not in resumed
-        self.pinned = unpacked(self.resumed.get("split", {}).get("passages"))
-        self.split: Split | None = None
+        self.resumed, self.lineage = resumed, lineage
+        self.legacy = bool(resumed) and "split" not in resumed  # it began in format 1
+        self.pinned = unpacked(resumed.get("split", {}).get("passages"))
+        self.split: Split | None = None  # until the text has been read
 
         names = options.sources or [str(demo_file(self.root))]
         val = [Sources(options.val, options, legacy=self.legacy)] if options.val else []
@@ -124,17 +163,10 @@ class Survey:
         if not self.hubs and (options.subset or options.split != "train"):
             raise HeedError("--subset and --split apply only to an hf:NAME data set")
 
-        # The tokens of every run that the first weights have been through, the last one first.
-        ancestors = self.parent.get("split", {}).get("earlier", [])
-        self.lineage = [parent["tokens"], *ancestors] if self.parent else []
-        roots = self.root, token_folder(self.parent.get("settings", {}).get("data_dir"))
-        kept = (prepared(roots[0] / name) or prepared(roots[1] / name) for name in self.lineage)
-        self.earlier = [corpus for corpus in kept if corpus]
-
-        marks = [[mark(source, part) for source in part.found] for part in self.sources]
+        files = [[fingerprint(source, part) for source in part.found] for part in self.sources]
         reading = [getattr(options, field.name) for field in dataclasses.fields(Reading)]
-        history = self.lineage, len(self.earlier), self.parent.get("split"), self.pinned
-        self.memo = self.root / f"{digest(marks, reading, self.legacy, history)}.json"
+        history = lineage and (lineage.names, lineage.split, len(lineage.kept))
+        self.memo = self.root / f"{digest(files, reading, self.legacy, self.pinned, history)}.json"
 
     def measure(self) -> None:
         self.revisions = [revision(name) for name in self.hubs]
@@ -161,25 +193,24 @@ class Survey:
         whole, *val = spans = [text.append_sources(sources) for sources in self.sources]
         if val and not length(val):
             raise HeedError("--val holds no text")
-        content = digest(*(text.digest([span]) for span in spans))  # as format 1 names a corpus
+        earlier = self.lineage.trained(text, whole) if self.lineage else None
+        name = digest(*(text.digest([span]) for span in spans))
         if self.legacy:
             split = Split([whole], val, whole[1]) if val else legacy_split(text, whole[1])
-        elif val:
-            split = given_split(text, whole, val[0], self.earlier_text())
-        elif content == self.parent.get("corpus"):  # the very text of a run of format 1
-            split = own_split(text, whole, None, legacy_split(text, whole[1]).val)
         else:
-            split = own_split(text, whole, self.earlier_text(), self.pinned)
+            if val:
+                split = given_split(text, whole, val[0], earlier)
+            else:
+                split = own_split(text, whole, earlier, self.pinned)
+            name = digest(name, split.train, split.val, text.shuffle)
         self.split = split
-        if not self.legacy:
-            content = digest(content, split.train, split.val, text.shuffle)
         self.known = {
-            "text": content,
+            "text": name,
             "held_out": text.digest(split.val)[:24],
             "size": split.size,
             "distinct": min(1, split.size / max(1, length(split.train if val else [whole]))),
             "alphabet": text.alphabet(split.train),
-            "split": split.record | ({"earlier": self.lineage} if self.lineage else {}),
+            "split": split.record | ({"earlier": self.lineage.names} if self.lineage else {}),
             "notes": split.notes,
             "errors": [list(sources.errors.items()) for sources in self.sources],
             "revisions": self.revisions,
@@ -187,26 +218,16 @@ class Survey:
         write(self.memo, json.dumps(self.known).encode())
         return split
 
-    def earlier_text(self) -> Earlier | None:
-        if not self.parent:
-            return None
-        span = self.text.append(part for old in self.earlier for part in old.spelled(old.train))
-        complete = len(self.earlier) == len(self.lineage)
-        held = self.earlier[0].val_bytes if complete and not self.parent["settings"]["val"] else 0
-        return Earlier(span, complete, held, self.parent.get("split", {}))
-
     def tokenise(self, choice: Tokenizer | int | str) -> Corpus:
         """With this tokenizer, the one of this name, or one of this size trained on the text."""
-        record = self.resumed.get("split") if self.resumed else self.known["split"]
-        if corpus := prepared(self.folder(choice), record):
-            return corpus
-        split = self.split or self.read()
-        folder = self.folder(choice)
-        folder.mkdir(0o700, exist_ok=True)
-        with FileLock(folder / ".lock"):  # different files can hold the same text
-            if not prepared(folder):
-                self.fill(folder, split, choice)
-        return Corpus(folder, record)
+        if not prepared(folder := self.folder(choice)):
+            split = self.split or self.read()
+            folder = self.folder(choice)  # a data set may have changed since the memo
+            folder.mkdir(0o700, exist_ok=True)
+            with FileLock(folder / ".lock"):  # different files can hold the same text
+                if not prepared(folder):
+                    self.fill(folder, split, choice)
+        return Corpus(folder, (self.resumed or self.known).get("split"))
 
     def folder(self, choice: Tokenizer | int | str) -> Path:
         text = self.known["text"]
@@ -235,7 +256,7 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps([1, *parts]).encode()).hexdigest()[:24]  # runs store these
 
 
-def mark(source: Source, sources: Sources) -> object:
+def fingerprint(source: Source, sources: Sources) -> object:
     """Changes whenever a file's content does, or the way that it is read."""
     if isinstance(source, str):
         return source

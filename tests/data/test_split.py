@@ -1,5 +1,7 @@
+import hashlib
 import json
 import random
+import re
 import shutil
 import textwrap
 
@@ -7,7 +9,7 @@ import pytest
 
 from common.messages import HeedError
 from configs.stored import read_record
-from data.corpus import kept_corpus
+from data.corpus import digest, kept_corpus
 from data.tokenizer import read_tokenizer
 from tests.support import ROOT
 
@@ -72,6 +74,15 @@ def test_copies_never_lie_on_both_sides_and_count_once(prepare, copy, letters):
     assert 0.95 * size < corpus.size < 1.6 * size and corpus.distinct_tokens < corpus.size
 
 
+def test_an_edition_with_vowel_marks_is_a_copy(prepare):
+    text, pick = prose(30_000, letters=ARABIC), random.Random(0)
+    vowelled = re.sub(r"\w", lambda letter: letter[0] + pick.choice("\u064e\u064f\u0652"), text)
+    corpus = prepare({"a.txt": text, "b.txt": vowelled.replace("\n", "،\n").replace("ا", "أ")})
+    parts = corpus.scored, corpus.trained
+    scored, trained = (re.sub(r"\W", "", part).replace("أ", "ا") for part in parts)
+    assert leaked(scored, trained) < 0.03 and corpus.val_bytes > 3000
+
+
 def test_copies_are_found_in_a_text_with_no_blanks_and_in_a_sample_of_a_large_one(prepare):
     text = "".join(random.Random(0).choices([chr(0x4E00 + n) for n in range(900)], k=500_000))
     corpus = prepare(text + text[7:] + text[99:-99])
@@ -100,6 +111,15 @@ def test_a_sorted_list_is_held_out_from_all_over(prepare):
     running = prepare("\n".join(names))
     assert len({name[0] for name in running.scored.split()}) > 6
     assert {name[0] for name in running.trained.split()} == set(LATIN)
+
+
+def test_repeated_items_do_not_make_copies_of_their_neighbours(prepare):
+    names = sorted(set(words(8000)))
+    first = prepare("\n".join(sorted(names[::2] + names[::10])), lines=True)
+    assert first.size == pytest.approx(len("\n".join(names[::2])), rel=0.05)
+    shutil.rmtree(first.folder.parent)
+    grown = prepare("\n".join(names), lines=True, parent=first.run)
+    assert set(grown.scored.split("\0")).isdisjoint(first.trained.split("\0"))
 
 
 @pytest.mark.parametrize("line", ["the same line, again and again\n", "a", "...\n", MORE[:150]])
@@ -195,6 +215,23 @@ def test_a_run_of_format_1_keeps_its_split(prepare, tmp_path):
     (old.folder / "corpus.json").write_text(json.dumps(stored), "utf-8")
     assert kept_corpus(old.run).record == {"corpus": record["corpus"], "tokens": old.folder.name}
     assert leaked(prepare(text + MORE, parent=old.run).scored, old.trained) < 0.05
+
+
+@pytest.mark.parametrize("tokens", ["kept", "gone"])
+@pytest.mark.parametrize(
+    ("text", "added"),
+    [(BOOK[:-9], ""), (BOOK[:-9], MORE), (BOOK + BOOK[:9000], ""), (prose(400_000), MORE)],
+    ids=["same", "grown", "with a copy", "long"],
+)
+def test_init_from_format_1_holds_out_nothing_trained_on(prepare, text, added, tokens, capsys):
+    first = prepare(text, resumed={"corpus": digest(hashlib.sha256(text.encode()).hexdigest())})
+    if tokens == "gone":
+        shutil.rmtree(first.folder.parent)
+    second = prepare(text + added, parent=first.run)
+    assert leaked(second.scored, first.trained) < 0.02 and second.val_bytes > 1000
+    assert "--init" not in capsys.readouterr().err
+    shutil.rmtree(first.folder.parent)
+    assert prepare(text + added, resumed=second.run).record == second.record
 
 
 def test_a_folder_of_format_1_is_read_as_it_was(prepare):
