@@ -27,9 +27,8 @@ class Prompt:
     text: str
     ids: list[int]
     tail: bytes = b""  # the end of the text, which `ids` leave out
-    candidates: list[int] = dataclasses.field(
-        default_factory=list
-    )  # for the first token, if not all
+    # For the first token, if not all.
+    candidates: list[int] = dataclasses.field(default_factory=list)
 
 
 class Prompter:
@@ -103,12 +102,17 @@ class Continuation:
     """One generated text: tokens in, whole characters out, until something ends it."""
 
     def __init__(
-        self, prompt: Prompt, sample: int, tokenizer: Tokenizer, options: Sampling, precision: str
+        self,
+        prompt: Prompt,
+        sample: int,
+        tokenizer: Tokenizer,
+        options: Sampling,
+        comparison: Comparison,
     ) -> None:
         self.prompt, self.tokenizer, self.options = prompt, tokenizer, options
         seed = None if options.seed is None else f"{options.seed} {sample} {prompt.ids}"
         self.random = random.Random(seed)
-        self.comparison = Comparison(precision)
+        self.comparison = comparison
         self.ids: list[int] = []
         self.text = ""
         self.held = ""  # text that may yet turn out to begin a stop string

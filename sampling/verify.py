@@ -12,8 +12,9 @@ from model.formula import causal_mask, textbook
 from model.gpt import GPT
 
 # For logits up to TYPICAL_LOGIT. Rounding is relative, so larger logits get more room.
-TOLERANCES = {"fp32": 1e-3, "fp16": 0.06, "bf16": 0.5, "int8": 0.5}
+TOLERANCES = {"fp32": 1e-4, "fp16": 0.06, "bf16": 0.5, "int8": 0.5}
 TYPICAL_LOGIT = 16
+SHALLOW = 8  # layers; fp32's tolerance is so close to its rounding that it must grow with more
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Comparison:
     """The largest difference over a series of steps."""
 
     precision: str = "fp32"
+    layers: int = 1
     difference: float = 0.0
     largest_logit: float = 0.0
 
@@ -32,7 +34,8 @@ class Comparison:
 
     @property
     def tolerance(self) -> float:
-        return TOLERANCES[self.precision] * max(1, self.largest_logit / TYPICAL_LOGIT)
+        depth = max(1, self.layers / SHALLOW) if self.precision == "fp32" else 1
+        return TOLERANCES[self.precision] * depth * max(1, self.largest_logit / TYPICAL_LOGIT)
 
     def require(self, fault: str = "cached and recomputed logits disagree") -> None:
         if self.difference > self.tolerance:
@@ -64,7 +67,7 @@ def check_model(model: GPT) -> float:
     the formula, which inspection uses, or of the cache."""
     config, context, generator = model.config, model.config.context, torch.Generator()
     ids = torch.randint(config.vocab, (1, context), generator=generator).to(model.device)
-    whole, comparison = model(ids)[0], Comparison()
+    whole, comparison = model(ids)[0], Comparison(layers=config.layers)
 
     def compare(logits: Tensor, start: int, fault: str) -> None:
         for position, row in enumerate(logits[0], start):

@@ -13,6 +13,7 @@ from data.tokenizer import BytePairs
 from heed import HeedError
 from sampling.filters import choose, filtered
 from sampling.text import Continuation, Prompt
+from sampling.verify import Comparison
 from tests.support import ROOT, VARIANTS, random_lm
 
 GREEDY = {"temperature": 0, "ignore_end": True}
@@ -97,7 +98,7 @@ def test_draws_follow_the_tempered_probabilities():
 
 def fed(text, **options):
     tokenizer = BytePairs.named("bytes")
-    row = Continuation(Prompt("", []), 0, tokenizer, Sampling(**options), "fp32")
+    row = Continuation(Prompt("", []), 0, tokenizer, Sampling(**options), Comparison())
     tokens = [*text.encode(), tokenizer.end, *b"after"]
     row.pieces = [piece for token in tokens if not row.done and (piece := row.add(token))]
     return row
