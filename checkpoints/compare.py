@@ -13,7 +13,7 @@ from typing import Any
 from common.files import replacing
 from common.messages import HeedError, notice, printable
 from common.options import flatten
-from configs.stored import is_run, read_metrics, read_record
+from configs.stored import Record, is_run, read_metrics, read_record
 from model.config import ModelConfig
 
 Row = dict[str, Any]
@@ -22,7 +22,7 @@ IGNORED = {"seed", "data_dir", "wandb", "save_every"}
 # These mostly follow from the rest or from the machine, so they show only to tell rows apart.
 MINOR = {"device", "devices", "nodes", "precision", "compile", "micro_batch", "hardware"}
 MINOR |= {"eval_every", "val_tokens", "model.vocab", "corpus"}
-SIZES = [field.name for field in fields(ModelConfig) if field.default is None]
+SIZES = [field.name for field in fields(ModelConfig) if field.default is None]  # follow others
 
 
 @dataclass
@@ -43,8 +43,8 @@ class Result:
 def read_result(folder: Path) -> Result:
     record, summary = read_record(folder), {}
     values = flatten(record["settings"])
-    metrics = read_metrics(folder) if "corpus" in record else []
-    metrics = metrics or [{"step": 0, "seconds": 0.0}]
+    started = "corpus" in record and (folder / "metrics.jsonl").exists()
+    metrics = (read_metrics(folder) if started else []) or [{"step": 0, "seconds": 0.0}]
     # Time counts from step 0: only the first run on a text pays for tokenising it.
     start, last = metrics[0]["seconds"], metrics[-1]
     with suppress(OSError, ValueError):  # an unfinished run has none, or that of an earlier end
@@ -52,24 +52,19 @@ def read_result(folder: Path) -> Result:
     ended = bool(values.get("minutes")) or last["step"] == values.get("steps")
     settings = {name: value for name, value in values.items() if name not in IGNORED}
     settings |= {name: record.get(name) for name in ("network", "optimizer", "hardware", "corpus")}
-    chosen = {"network", "optimizer", "recipe", *record.get("chosen", settings)} - MINOR
-    for name in SIZES:
-        with suppress(HeedError, KeyError):  # a variant of the user's own, or no plan yet
-            default = getattr(ModelConfig(**record["settings"]["model"] | {name: None}), name)
-            if values[f"model.{name}"] == default:
-                chosen.discard(f"model.{name}")
     per_step, curve, scored = values.get("batch", 0) * values.get("model.context", 0), [], 0.0
     for line in metrics:
         if bits := line.get("bits_per_byte"):
             point = {"tokens": line["step"] * per_step, "seconds": line["seconds"] - start}
             curve.append(point | {"bits_per_byte": bits})
             tokens = min(values["val_tokens"], record.get("held_out_tokens", math.inf))
+            # The same loss is logged per token and per byte, so their ratio gives the bytes.
             scored = line["val_loss"] * tokens / math.log(2) / bits
     return Result(
         name=str(folder),
         seed=values.get("seed", 0),
         settings=settings,
-        chosen=chosen,
+        chosen=chosen_settings(record, settings),
         parameters=record.get("parameters") or summary.get("parameters"),
         tokens=last["step"] * per_step,
         seconds=last["seconds"] - start,
@@ -78,6 +73,17 @@ def read_result(folder: Path) -> Result:
         held_out=record.get("held_out") or record.get("corpus"),  # format 1 has only the latter
         scored=scored,
     )
+
+
+def chosen_settings(record: Record, settings: dict[str, Any]) -> set[str]:
+    """What the user set. Format 1 does not say, so there it is all but the sizes left alone."""
+    chosen = {"network", "optimizer", "recipe", *record.get("chosen", settings)} - MINOR
+    for name in SIZES:
+        with suppress(HeedError, KeyError):  # a variant of the user's own, or no plan yet
+            default = getattr(ModelConfig(**record["settings"]["model"] | {name: None}), name)
+            if settings[f"model.{name}"] == default:
+                chosen.discard(f"model.{name}")
+    return chosen
 
 
 def same_text(one: Result, other: Result) -> bool:
@@ -120,7 +126,7 @@ def compare(*runs: Pathlike | Sequence[Pathlike]) -> list[Row]:
         else:
             groups.append([run])
     shown, rows = differences([group[0] for group in groups if group[0].held_out]), []
-    texts: list[Result] = []
+    texts: list[Result] = []  # a run for each held-out text
     for group in groups:
         first = group[0]
         text = next((n for n, other in enumerate(texts, 1) if same_text(first, other)), None)
@@ -192,6 +198,7 @@ def draw(rows: list[Row], texts: int, path: Path) -> None:
         box.set_in_layout(False)
         for label in box.get_texts():
             label.set_parse_math(False)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
 

@@ -86,12 +86,14 @@ def their_weights(model: GPT) -> dict[str, Tensor]:
 
 def fetch(name: str, files: list[str]) -> Path:
     """The model's folder; for a model on the Hub, with these files downloaded into it."""
-    if os.path.isdir(local := name if os.path.isdir(name) else name.removeprefix("hf:")):
-        return Path(local)
-    from huggingface_hub import snapshot_download
+    bare = name.removeprefix("hf:")
+    for folder in (name, bare):
+        if os.path.isdir(folder):
+            return Path(folder)
+    from huggingface_hub import snapshot_download  # slow to import
 
     try:
-        return Path(snapshot_download(local, allow_patterns=files))
+        return Path(snapshot_download(bare, allow_patterns=files))
     except Exception as error:  # the client raises its HTTP library's errors too
         raise HeedError(f"cannot download {name}: {first_line(error)}; check the name") from None
 

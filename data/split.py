@@ -1,7 +1,7 @@
 """Which text is held out: passages that the weights have never seen, in any copy.
 
-The passages lie around the shingles with the lowest hashes. So the text alone decides them, and
-a corpus that has grown picks, of its old text, only passages that it held out before.
+The passages lie around seeds: the shingles with the lowest hashes. So the text alone decides them,
+and a corpus that has grown picks, of its old text, only passages that it held out before.
 """
 
 import base64
@@ -18,7 +18,13 @@ from data.text import BOUNDARY, Span, Text, length, merged, without
 
 MAX_PASSAGE, MAX_PASSAGES = 8192, 2**14
 MIN_SIZE = 2**14  # bytes that even one line, repeated, is planned as
-FLATTERS = ": the score says little about new text"
+FLATTERS = "the score says little about new text"
+REPEATS = f"the text repeats itself, so training holds the held-out part: {FLATTERS}"
+ALL_SEEN = f"the run in --init has trained on all of this text: {FLATTERS}"
+MAYBE_SEEN = (
+    "the prepared tokens of the run in --init are gone, so it may have trained on "
+    "the text that is now held out; if so, give --val some other text"
+)
 
 
 @dataclass
@@ -43,6 +49,7 @@ class Earlier:
 
 
 def budget(size: int) -> int:
+    """Bytes to hold out: enough for a steady score, and never a large part."""
     return min(size // 10, int(50 * math.sqrt(size)), 2**21)
 
 
@@ -67,7 +74,7 @@ def given_split(text: Text, whole: Span, val: Span, earlier: Earlier | None) -> 
 
 
 def own_split(text: Text, whole: Span, earlier: Earlier | None, pinned: list[Span]) -> Split:
-    """`pinned` are passages that an earlier run held out of this very text."""
+    """Without --val. `pinned` are the passages that a resumed run held out of this very text."""
     total, sample = length([whole]), Sample(text, whole)
     size = distinct(sample, total)
     wanted = max(budget(size), min(total // 10, 256))
@@ -79,15 +86,11 @@ def own_split(text: Text, whole: Span, earlier: Earlier | None, pinned: list[Spa
         held = pinned
     elif earlier:
         unseen, split.record = unseen_passages(text, sample, wanted, earlier)
+        # Even a little text that is surely unseen makes a better score than any that is not.
         if length(unseen) >= min(wanted / 4, 128 if earlier.complete else math.inf):
             held = unseen
-        elif earlier.complete:
-            split.notes.append(f"the run in --init has trained on all of this text{FLATTERS}")
         else:
-            split.notes.append(
-                "the prepared tokens of the run in --init are gone, so it may have trained on "
-                "the text that is now held out; if so, give --val some other text"
-            )
+            split.notes.append(ALL_SEEN if earlier.complete else MAYBE_SEEN)
     else:
         split.record = record
     if pinned or earlier:  # the text alone would not lead a resume to them again
@@ -95,12 +98,10 @@ def own_split(text: Text, whole: Span, earlier: Earlier | None, pinned: list[Spa
 
     overlap = Overlap(text, held, whole)
     train = without([whole], held + overlap.copies)
-    if hopeless := length(train) < total / 2:
+    if mostly_copies := length(train) < total / 2:  # too little would be left to train on
         train, split.record["threshold"] = without([whole], held), 0.0
-    if total and (hopeless or overlap.stock > 0.9):
-        split.notes.append(
-            f"the text repeats itself, so training holds the held-out part{FLATTERS}"
-        )
+    if total and (mostly_copies or overlap.stock > 0.9):
+        split.notes.append(REPEATS)
     elif size < total:
         split.notes.append(f"with copies counted once, the {total:,} bytes are about {size:,}")
     split.train, split.val = trimmed(text, train), trimmed(text, held)
@@ -168,6 +169,7 @@ def trimmed(text: Text, spans: list[Span]) -> list[Span]:
 
 
 def packed(spans: list[Span]) -> str:
+    """Thousands of spans as one short string, for config.yaml."""
     steps = np.diff(np.ravel(spans), prepend=0).astype("<i8")
     return base64.b64encode(zlib.compress(steps.tobytes())).decode()
 

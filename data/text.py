@@ -51,9 +51,9 @@ class Text:
         start, size, most = self.file.tell(), 0, sources.options.max_bytes
         with progress_bar("reading", most) as advance:
             for index, source in enumerate(sources.found):
-                before = size
+                before, texts = size, documents(source, sources.options, sources.legacy)
                 try:
-                    for piece in encoded(documents(source, sources.options, sources.legacy), size):
+                    for piece in encoded(texts, started=size > 0):
                         if most and size + len(piece) >= most:  # end at a whole character
                             yield piece[: most - size].decode(errors="ignore").encode()
                             return
@@ -99,7 +99,8 @@ class Text:
     def parts(self, chunk: bytearray) -> list[str]:
         parts = [part.decode() for part in chunk.split(BOUNDARY)]
         if self.shuffle:  # the first and the last may go on in another chunk
-            parts[1:-1] = random.Random(0).sample(inner := parts[1:-1], len(inner))
+            inner = parts[1:-1]
+            parts[1:-1] = random.Random(0).sample(inner, len(inner))
         return parts
 
     def digest(self, spans: Iterable[Span]) -> str:
@@ -125,7 +126,8 @@ class Text:
         return int((np.bincount(codes) >= 10).sum())
 
 
-def encoded(texts: Iterable[Iterable[str]], started: int) -> Iterator[bytes]:
+def encoded(texts: Iterable[Iterable[str]], started: bool) -> Iterator[bytes]:
+    """The documents' bytes, with a boundary before each but the first of the corpus."""
     for document in texts:
         for index, piece in enumerate(filter(None, document)):
             if started and not index:
@@ -150,6 +152,8 @@ def merged(spans: Iterable[Span], gap: int = 0) -> list[Span]:
 
 
 def without(spans: list[Span], removed: Iterable[Span]) -> list[Span]:
+    """What lies neither in a gap between the spans nor in `removed`."""
+
     def gaps(spans: list[Span]) -> list[Span]:
         edges = [-1, *(edge for span in spans for edge in span), 2**62]
         return list(zip(edges[0::2], edges[1::2], strict=True))

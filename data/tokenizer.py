@@ -149,8 +149,11 @@ class Imported(Tokenizer):
         self.size = max(self.inner.get_vocab().values()) + 1
         self.added = self.inner.get_added_tokens_decoder()
         self.byte_level = "ByteLevel" in str(self.inner.decoder)
-        framed = self.inner.encode("a")
-        self.prefix = tuple(framed.ids[: framed.special_tokens_mask.index(0)])
+        # Around a token of its own, because a vocabulary may have no letter that we could name.
+        text = tokenizers.Encoding()
+        text.pad(1, pad_id=self.size)
+        framed = self.inner.post_process(text).ids
+        self.prefix = tuple(framed[: framed.index(self.size)])
         self.ends = tuple(configs["generation"]["eos_token_id"]) if configs else (end,)
         self.separator = (end, *self.prefix) if configs and self.prefix != (end,) else (end,)
         self.specials = frozenset(token for token, added in self.added.items() if added.special)
@@ -180,7 +183,7 @@ class Imported(Tokenizer):
         name = self.inner.id_to_token(token) or ""
         if token in self.added:
             return name.encode()
-        if self.byte_level:
+        if self.byte_level and SPELLED.keys() >= set(name):  # others stand for themselves
             return bytes(SPELLED[character] for character in name)
         if re.fullmatch("<0x[0-9A-F]{2}>", name):  # SentencePiece's way to spell a byte
             return bytes.fromhex(name[3:5])

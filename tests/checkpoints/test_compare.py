@@ -110,8 +110,10 @@ def test_runs_with_no_score_come_last(fake, tmp_path, cli):
     (tmp_path / "waiting").mkdir()
     write_record(tmp_path / "waiting", {"model.width": 32})
     runs = [tmp_path / "waiting", fake("new", 0, at=0), fake("a", 2)]
+    (fake("planned", 0, at=0) / "metrics.jsonl").unlink()
+    assert heed.compare(tmp_path / "planned")[0]["tokens"] == 0
     assert [row["bits_per_byte"] for row in heed.compare(runs)] == [2, None, None]
-    assert cli("compare", *runs, "--out", tmp_path / "a.png").out.count("(unfinished)") == 2
+    assert cli("compare", *runs, "--out", tmp_path / "x/a.png").out.count("(unfinished)") == 2
     with pytest.raises(HeedError, match="no curves"):
         cli("compare", runs[0], "--out", tmp_path / "b.png")
 

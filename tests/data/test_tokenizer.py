@@ -67,3 +67,14 @@ def test_vocabularies_of_format_1_keep_their_bytes_and_their_tokens(tmp_path):
 def test_new_vocabularies_take_digits_one_at_a_time_and_marks_with_their_letters():
     tokenizer = BytePairs.trained(["123 كَتَبَ " * 50], 300)
     assert len(tokenizer.encode("123")) == 3 and len(tokenizer.encode(" كَتَبَ")) == 1
+
+
+def test_an_imported_vocabulary_needs_no_latin_letter_and_may_hold_plain_tokens():
+    inner = Tokenizer(models.BPE({"<s>": 0, "</s>": 1, "ب": 2}, []))
+    inner.decoder = decoders.ByteLevel()
+    inner.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    tokenizer = Imported(inner.to_str(), 1)
+    assert tokenizer.encode_prompt("ب") == [0, 2]
+    assert tokenizer.token_bytes(2).decode() == tokenizer.decode([2]) == "ب"
