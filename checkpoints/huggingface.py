@@ -102,6 +102,8 @@ def read_shape(theirs: dict[str, Any], origin: str) -> ModelConfig:
     if (kind := str(theirs.get("model_type"))) not in DEFAULTS:
         raise HeedError(f"{origin} is a {kind} model; Heed reads the llama and qwen3 layouts")
     rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
+    if not isinstance(rope, dict) or not isinstance(theirs.get("vocab_size", 0), int):
+        raise HeedError(f"the config.json of {origin} has a malformed vocab_size or rope_scaling")
     if set(theirs.get("layer_types") or []) - {"full_attention"} or "full_attention" in rope:
         raise HeedError(f"{origin} sets attention by layer_types, which Heed does not support")
     theirs = theirs | {"rope_type": rope.get("type")} | rope

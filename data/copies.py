@@ -4,7 +4,10 @@ A shingle is kept or not by its hash, so two copies keep the same ones, however 
 `Sample` looks at a text against itself, and `Overlap` at its held-out part against the rest.
 """
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -26,6 +29,7 @@ LONG, SHORT = 32, 16  # shingles that seldom recur by chance, and ones that fit 
 COPY = 48  # shared letters that make a copy
 GAP, DRIFT = 128, 64  # how far one edit may stretch, and how far edits may shift the text
 SAMPLE = 2**17  # shingles that stand for a corpus
+MAX_DRAWN = 2**23  # bytes of --val whose lines are held in memory, to be looked for one by one
 
 BASE = 0x9E3779B97F4A7C15  # of a polynomial hash, modulo 2**64
 POWERS = np.cumprod(np.full(2 * CHUNK, BASE, np.uint64))
@@ -221,6 +225,27 @@ class Overlap:
                 parts.append((start, end))
         words = ((snap(self.text, a - 1), snap(self.text, b)) for a, b in merged(parts, GAP))
         return merged([*whole, *words])
+
+
+def drawn_lines(text: Text, whole: Span, val: Span) -> list[Span]:
+    """The lines that `val` drew from `whole`, as `shuf` does. Some are too short for shingles."""
+
+    def lines(span: Span) -> Iterator[bytes]:
+        blocks = (block.replace(BOUNDARY, b"\n") for _, block in text.blocks([span]))
+        return chain.from_iterable(block.split(b"\n") for block in blocks)
+
+    if length([val]) > MAX_DRAWN:
+        return []
+    wanted = set(filter(bytes.strip, lines(val)))
+    counts = Counter(filter(wanted.__contains__, lines(whole)))
+    if sum(map(len, counts)) <= sum(map(len, wanted)) / 2:  # any two texts share a few lines
+        return []
+    return [
+        (start + line.start(), start + line.end())
+        for start, block in text.blocks([whole])
+        for line in re.finditer(rb"([^\n\xff]+)[\n\xff]?", block)
+        if 0 < counts[line[1]] <= 4  # a common line, such as a speaker's name, is a stock phrase
+    ]
 
 
 def extents(head: np.ndarray, tail: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:

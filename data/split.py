@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from common.messages import HeedError
-from data.copies import Overlap, Sample, snap
+from data.copies import Overlap, Sample, drawn_lines, snap
 from data.text import BOUNDARY, Span, Text, length, merged, without
 
 MAX_PASSAGE, MAX_PASSAGES = 8192, 2**14
@@ -60,7 +60,8 @@ def distinct(sample: Sample, total: int) -> int:
 
 def given_split(text: Text, whole: Span, val: Span, earlier: Earlier | None) -> Split:
     """With --val: whatever the sources share with it is left out of training."""
-    total, copies = length([whole]), Overlap(text, [val], whole).copies
+    total = length([whole])
+    copies = merged(Overlap(text, [val], whole).copies + drawn_lines(text, whole, val))
     train = without([whole], copies)
     if total and length(train) <= total // 100:
         raise HeedError("--val holds the training text itself; give it other text, or leave it out")

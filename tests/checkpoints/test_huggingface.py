@@ -173,6 +173,8 @@ def test_only_the_weights_files_that_transformers_reads_are_read(stray, llama, t
         ("config", {"num_hidden_layers": 3}, "model.layers.2"),
         ("config", {"num_attention_heads": 6, "num_key_value_heads": 1}, "q_proj"),
         ("config", {"hidden_size": "wide"}, "config.json"),
+        ("config", {"vocab_size": None}, "vocab_size"),
+        ("config", {"rope_scaling": "linear"}, "rope_scaling"),
         ("config", {"vocab_size": 300}, "vocab_size"),
         ("config", {"eos_token_id": 9999}, "eos_token_id"),
         ("adapter_config", {"peft_type": "LORA"}, "adapter"),

@@ -147,6 +147,16 @@ def test_what_val_holds_is_left_out_of_training(prepare, capsys):
             prepare(text, val=BOOK)
 
 
+@pytest.mark.parametrize("letters", [LATIN, ARABIC], ids=["latin", "arabic"])
+def test_short_lines_that_val_drew_from_the_sources_are_left_out(prepare, letters, capsys):
+    lines = sorted({" ".join(words(1 + seed % 12, seed, letters)) for seed in range(1000)})
+    drawn = random.Random(0).sample(lines, 100)
+    trained = prepare("\n".join(lines), val="\n".join(drawn)).trained.split("\n")
+    assert set(trained).isdisjoint(drawn) and len(set(trained) & set(lines)) > 850
+    assert "bytes out of training" in capsys.readouterr().err
+    assert prepare(f"{BOOK}ROMEO:\n", val=f"ROMEO:\n{MORE}").trained == f"{BOOK}ROMEO:\n"
+
+
 def test_the_split_stays_what_runs_have_stored(prepare):
     """A run whose tokens are gone resumes only if its text is split in the same way again."""
     corpus = prepare({"a.txt": BOOK, "b.txt": edited(BOOK, 12), "c.txt": MORE})
