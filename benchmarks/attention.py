@@ -22,7 +22,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def layer_pass(
     variant: str, length: int, device: str = "cpu", width: int = 256
 ) -> Callable[[], None]:
-    config = ModelConfig(width=width, heads=width // 64, qk_norm=False, **VARIANTS[variant])
+    config = ModelConfig(
+        width=width, heads=width // 64, context=length, qk_norm=False, **VARIANTS[variant]
+    )
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     layer = Attention(config).to(device, dtype)
     x = torch.randn(1, length, width, device=device, dtype=dtype, requires_grad=True)

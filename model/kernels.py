@@ -43,6 +43,7 @@ def kernel_for(config: ModelConfig, variant: Variant, length: int, device: torch
     queries = queries.clamp(max=length - 1).view(-1, size, 1)
     read = [positions[visible(config, rows, positions).amax(0)] for rows in queries]
     keys = nn.utils.rnn.pad_sequence(read, batch_first=True, padding_value=-1)  # [blocks, keys]
+    keys = F.pad(keys, (0, -keys.size(1) % 16), value=-1)  # the kernel is quickest on whole vectors
     mask = visible(config, queries, keys[:, None]) & (keys[:, None] >= 0)
     keys = keys.clamp(min=0).long()
     return lambda _, query, key, value: blocked(query, key, value, keys, mask)
