@@ -34,7 +34,6 @@ class Corpus:
     def __init__(self, folder: Path, split: dict[str, Any] | None = None) -> None:
         stored = json.loads((folder / "corpus.json").read_bytes())
         self.folder = folder
-        self.text: str = stored["text"]  # a digest of the text and its split
         self.size: int = stored["size"]  # bytes of text in the sources, with copies counted once
         self.val_bytes: int = stored["val_bytes"]
         self.counts = np.array(stored["counts"])  # of each token, in the training split
@@ -43,8 +42,10 @@ class Corpus:
         self.train = np.memmap(folder / "train.bin", dtype, "r", shape=stored["train_tokens"])
         self.val = np.memmap(folder / "val.bin", dtype, "r", shape=stored["val_tokens"])
         self.distinct_tokens = round(len(self.train) * stored.get("distinct", 1))  # of `train`
-        record = {"corpus": self.text, "tokens": folder.name, "held_out": stored.get("held_out")}
-        self.record = {name: value for name, value in (record | {"split": split}).items() if value}
+        # For config.yaml. `corpus` is a digest of the text and its split; format 1 lacks the rest.
+        newer = {"held_out": stored.get("held_out"), "split": split}
+        self.record = {"corpus": stored["text"], "tokens": folder.name}
+        self.record |= {name: value for name, value in newer.items() if value}
 
     def held_out(self, most: int) -> tuple[np.ndarray, int]:
         """Up to `most` held-out tokens after the opening one, and their bytes of text."""
@@ -197,11 +198,11 @@ class Survey:
         name = digest(*(text.digest([span]) for span in spans))
         if self.legacy:
             split = Split([whole], val, whole[1]) if val else legacy_split(text, whole[1])
+        elif val:
+            split = given_split(text, whole, val[0], earlier)
         else:
-            if val:
-                split = given_split(text, whole, val[0], earlier)
-            else:
-                split = own_split(text, whole, earlier, self.pinned)
+            split = own_split(text, whole, earlier, self.pinned)
+        if not self.legacy:  # format 1 named a corpus by its text alone
             name = digest(name, split.train, split.val, text.shuffle)
         self.split = split
         self.known = {

@@ -58,6 +58,7 @@ class Sources:
         self.skipped = {
             path: kind for path, kind in self.skipped.items() if identity(path) not in found
         }
+        # Files and data sets that were typed in full: a fault in one of them ends the command.
         self.named = {identity(name if is_hub(name) else Path(name).expanduser()) for name in names}
         if not self.found:
             raise HeedError(f"no text files to read in {listing(list(names))}{self.omissions()}")

@@ -11,6 +11,7 @@ from typing import IO, TypeVar
 
 import numpy as np
 
+from common.machine import cores
 from common.messages import HeedError, progress_bar
 from data.records import documents
 from data.sources import Sources
@@ -163,7 +164,7 @@ def without(spans: list[Span], removed: Iterable[Span]) -> list[Span]:
 
 def parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map` on all cores, for work that frees the interpreter. pool.map would read all ahead."""
-    workers = os.cpu_count() or 1
+    workers = cores()
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[Result]] = deque()
         for item in items:

@@ -17,10 +17,12 @@ import rustbpe
 import tiktoken
 import tokenizers
 
+from common.files import damage_named
 from common.messages import HeedError, first_line
 
 END = "<|endoftext|>"
 DOWNLOAD_SECONDS = 30
+BYTES = {bytes([byte]): byte for byte in range(256)}
 # Marks (\p{M}) count as letters, so that merges span Arabic vowels and Indic signs.
 # llama.cpp splits by a fixed set of patterns, and knows this one as qwen35.
 PATTERN = (
@@ -83,9 +85,7 @@ class Tokenizer(ABC):
 class BytePairs(Tokenizer):
     def __init__(self, ranks: dict[bytes, int], pattern: str = PATTERN, end: int = 0) -> None:
         self.ranks, self.pattern, self.end = ranks, pattern, end or len(ranks)
-        if len(set(ranks.values())) < len(ranks) or any(
-            bytes([b]) not in ranks for b in range(256)
-        ):
+        if len(set(ranks.values())) < len(ranks) or not BYTES.keys() <= ranks.keys():
             raise ValueError("ranks must be distinct and cover every byte")  # tiktoken would panic
         self.encoding = tiktoken.Encoding(
             "heed", pat_str=pattern, mergeable_ranks=ranks, special_tokens={END: self.end}
@@ -103,7 +103,7 @@ class BytePairs(Tokenizer):
     @classmethod
     def named(cls, name: str) -> "BytePairs":
         if name == "bytes":
-            return cls({bytes([byte]): byte for byte in range(256)})
+            return cls(BYTES)
         try:
             with ThreadPool(1) as pool:  # tiktoken's download has no time limit of its own
                 known = pool.apply_async(tiktoken.get_encoding, [name]).get(DOWNLOAD_SECONDS)
@@ -196,19 +196,14 @@ class Imported(Tokenizer):
 
 def read_tokenizer(path: Path) -> Tokenizer:
     content = path.read_bytes()
-    try:
+    with damage_named(path, Exception):  # `tokenizers` raises bare Exceptions
         stored = json.loads(content)
         if "tokenizers" in stored:
             return Imported(stored["tokenizers"], stored["end"], stored.get("configs"))
         ranks = {base64.b64decode(token): rank for token, rank in stored["ranks"].items()}
         return BytePairs(ranks, stored["pattern"], stored["end"])
-    except Exception as error:  # `tokenizers` raises bare Exceptions
-        raise HeedError(
-            f"{path} is damaged ({first_line(error)}); restore it from a copy"
-        ) from None
 
 
 def check_name(name: str) -> None:
-    if name not in ("bpe", "bytes") and name not in tiktoken.list_encoding_names():
-        known = ", ".join(["bpe", "bytes", *tiktoken.list_encoding_names()])
-        raise HeedError(f"--tokenizer must be one of {known}, not {name!r}")
+    if name not in (known := ["bpe", "bytes", *tiktoken.list_encoding_names()]):
+        raise HeedError(f"--tokenizer must be one of {', '.join(known)}, not {name!r}")
