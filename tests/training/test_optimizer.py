@@ -9,7 +9,7 @@ from common.machine import Hardware
 from configs.plan import Tokens, plan
 from heed import GPT
 from sampling.verify import randomise
-from training.optimizer import MuonAdamW, orthogonalise
+from training.optimizer import BETAS, MuonAdamW, orthogonalise
 
 
 @pytest.mark.parametrize("shape", [(32, 96), (96, 32)])
@@ -39,7 +39,7 @@ def test_a_step_equals_torchs_muon_and_adamw(monkeypatch):
                 torch.optim.Muon(weights, momentum=training.optimizer.MOMENTUM, **rates)
             )
         else:
-            optimizers.append(torch.optim.AdamW(weights, betas=(0.8, 0.95), eps=1e-10, **rates))
+            optimizers.append(torch.optim.AdamW(weights, betas=BETAS, eps=1e-10, **rates))
     for _ in range(3):
         for weight, other in twin.items():
             weight.grad = torch.randn_like(weight)
