@@ -24,6 +24,7 @@ import heed
 from benchmarks.attention import VARIANTS, layer_pass
 from benchmarks.common import ROOT, python, race, split, verdict
 from benchmarks.decoding import TOKENS, ours, with_transformers
+from checkpoints.run import Run
 from data.tokenizer import BytePairs
 from sampling.verify import randomise
 
@@ -67,10 +68,13 @@ def training(folder: Path, corpus: Path | None) -> None:
     """124M parameters, on byte tokens padded to GPT-2's number so that nothing is downloaded."""
     padded = BytePairs(BytePairs.named("bytes").ranks, end=50_256)
     settings: dict[str, Any] = {"tokenizer": "bytes", "steps": 60, "batch": 256, "compile": True}
-    with patch.object(BytePairs, "named", return_value=padded):
-        heed.train(
-            out=folder / "run", data_dir=folder, model=SHAPE, callbacks=Profile(), **settings
-        )
+    settings |= {"data_dir": folder, "eval_every": 60, "model": SHAPE, "callbacks": Profile()}
+    with (
+        patch.object(BytePairs, "named", return_value=padded),
+        patch.object(Run, "save_state"),  # saves of this size would use up the time
+        patch("training.callbacks.SNAPSHOTS", []),
+    ):
+        heed.train(out=folder / "run", **settings)
     result = summary(folder / "run")
     print(f"{result['parameters']:,} parameters, {result.get('mfu', 0):.1%} MFU")
     verdict("training tokens/s", result["tokens_per_second"], 500_000)

@@ -81,7 +81,8 @@ class Cache:
             mask = visible(config, positions[:, None], torch.cat([self.held[:used, 0], positions]))
         slots = config.variant.slot(config, positions)
         # Of the tokens that share a slot, the last one keeps it.
-        latest = torch.zeros_like(self.held[:, 0]).scatter_reduce(0, slots, positions, "amax")
+        latest = torch.zeros(len(self.held), device=positions.device)  # MPS reduces no int64
+        latest = latest.scatter_reduce(0, slots, positions.float(), "amax").long()
         self.held[slots] = latest[slots, None]
         kept = latest[slots] - positions[0]
 

@@ -2,12 +2,14 @@
 
 import signal
 import sys
-from contextlib import nullcontext
+import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounter
+from torch._functorch.compilers import nop
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
@@ -126,8 +128,9 @@ def test_compiled_linear_attention_keeps_its_backward_pass_in_fp32(compiler, dev
     assert (grads[1] - grads[0]).norm() < 0.01 * grads[0].norm()
 
 
-def test_a_failed_compile_falls_back(compiler, device, capsys):
-    compiler(lambda *_: 1 / 0)
+@pytest.mark.parametrize("half", ["fw_compiler", "bw_compiler"])
+def test_a_failed_compile_falls_back(half, compiler, device, capsys):
+    compiler(aot_autograd(**{"fw_compiler": nop, "bw_compiler": nop, half: lambda *_: 1 / 0}))
     model, batch = (
         GPT(ModelConfig(layers=1)).to(device),
         torch.randint(256, (2, 1, 8), device=device),
@@ -258,13 +261,22 @@ def test_srun_may_show_each_task_its_own_gpu_or_all(visible, indices, card, monk
     }
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    monkeypatch.setattr("training.trainer.LAUNCHED", SimpleNamespace(is_set=bool, set=nullcontext))
+    monkeypatch.setattr("training.trainer.LAUNCHED", threading.Event())
     request, device, hardware = prepare_machine(read_request({}, None, None, False), None)
     settings = plan(request.choices, hardware, Tokens())
     strategy = strategy_for(settings, device, Parts())
     assert (settings.devices, settings.nodes) == (4, 2)
     assert [each.index for each in strategy.parallel_devices] == indices
     assert strategy.cluster_environment.creates_processes_externally
+
+
+def test_torchrun_may_not_put_two_ranks_on_one_card(card, monkeypatch):
+    hardware = card("H100")
+    for name, value in {"LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "2", "RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("training.trainer.LAUNCHED", threading.Event())
+    with pytest.raises(HeedError, match="need a GPU each"):
+        strategy_for(plan({"devices": 2}, hardware, Tokens()), torch.device("cuda"), Parts())
 
 
 def test_the_gpu_report_goes_on_past_a_failure_and_a_hang(card, tmp_path, monkeypatch):

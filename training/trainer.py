@@ -107,12 +107,13 @@ def strategy_for(settings: Settings, device: torch.device, parts: Parts) -> DDPS
     if launched := launcher():
         environment = Srun() if launched.name == "srun" else environments.TorchElasticEnvironment()
     devices = [device] * settings.devices
-    if device == torch.device(
-        "cuda"
-    ):  # under `srun --gpus-per-task 1`, each task sees only its own
-        cards = torch.cuda.device_count()
-        if 1 < cards < settings.devices:
-            raise HeedError(f"{settings.devices} ranks on a node need a GPU each; it has {cards}")
+    if device.type == "cuda" and (device.index is None or settings.devices > 1):
+        cards = torch.cuda.device_count() if device.index is None else 0
+        # Under `srun --gpus-per-task 1`, each task sees only its own.
+        if cards < settings.devices and not (cards == 1 and isinstance(environment, Srun)):
+            raise HeedError(
+                f"{settings.devices} ranks on a node need a GPU each, and no number in --device"
+            )
         devices = [torch.device("cuda", index % cards) for index in range(settings.devices)]
     unused = parts.network is not None
     return DDPStrategy(
@@ -206,7 +207,7 @@ def fit(module: Any, run: Run, device: torch.device, wandb: Logger | None) -> No
                 "out of memory; the run keeps its last checkpoint. Go on with --resume and a "
                 f"--micro-batch below {settings.micro_batch}, or start a smaller model"
             ) from None
-    if settings.ranks > 1:
+    if settings.ranks > 1 and torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     if not is_leader():
         raise SystemExit(0)

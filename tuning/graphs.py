@@ -1,5 +1,6 @@
 """The training loss as one graph: compiled where that pays, or else captured for a GPU."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -42,9 +43,12 @@ class Compiled:
 
         # Choosing a kernel reads tensors, which would break the graph.
         attend = kernel_for(model.config, model.config.variant, inputs.size(1), inputs.device)
+        # Or the backward pass of linear attention's fp32 sums would run in 16 bits.
+        options: dict[str, object] = {"backward_pass_autocast": "off"}
+        if hasattr(config, "force_non_lazy_backward_lowering"):  # so that a failure shows here
+            options["force_non_lazy_backward_lowering"] = True
         try:
-            # Or the backward pass of linear attention's fp32 sums would run in 16 bits.
-            with config.patch(backward_pass_autocast="off"):
+            with config.patch(options):
                 return self.loss(model, inputs, targets, attend)
         except TorchDynamoException as error:
             notice(f"compiling failed, so training runs uncompiled: {first_line(error)}")
@@ -82,6 +86,7 @@ class Captured:
 
         dtype, mixed = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         autocast = torch.autocast(kind, dtype, mixed, cache_enabled=False)
+        gc.collect()  # freeing an earlier run's graphs during the capture would spoil it
         try:
             with torch.autocast(kind, enabled=False):  # the backward pass is captured in here too
                 samples = inputs.clone(), targets.clone()
