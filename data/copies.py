@@ -240,10 +240,12 @@ def drawn_lines(text: Text, whole: Span, val: Span) -> list[Span]:
     counts = Counter(filter(wanted.__contains__, lines(whole)))
     if sum(map(len, counts)) <= sum(map(len, wanted)) / 2:  # any two texts share a few lines
         return []
+    # A line goes with the break after it, but a whole document with the boundary before it.
+    pattern = rb"(?:\xff(?=[^\n\xff]+(?:\xff|\Z)))?([^\n\xff]+)\n?"
     return [
         (start + line.start(), start + line.end())
         for start, block in text.blocks([whole])
-        for line in re.finditer(rb"([^\n\xff]+)[\n\xff]?", block)
+        for line in re.finditer(pattern, block)
         if 0 < counts[line[1]] <= 4  # a common line, such as a speaker's name, is a stock phrase
     ]
 

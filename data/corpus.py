@@ -306,7 +306,7 @@ def read_tokens(
     """All the tokens of some sources, copies too, held in memory; and their bytes of text."""
     sources = Sources(names, options)
     with tempfile.TemporaryFile() as scratch:
-        text = Text(scratch)
+        text = Text(scratch, shuffle=options.lines)
         chunks, sizes = zip(*encode(text, [text.append_sources(sources)], tokenizer), strict=True)
     sources.report()
     if not sum(sizes):

@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import json
 import random
 import re
@@ -155,6 +156,14 @@ def test_short_lines_that_val_drew_from_the_sources_are_left_out(prepare, letter
     assert set(trained).isdisjoint(drawn) and len(set(trained) & set(lines)) > 850
     assert "bytes out of training" in capsys.readouterr().err
     assert prepare(f"{BOOK}ROMEO:\n", val=f"ROMEO:\n{MORE}").trained == f"{BOOK}ROMEO:\n"
+
+
+def test_items_that_val_drew_leave_the_others_whole_and_shuffled(prepare):
+    items = sorted(set(words(1000)))
+    corpus = prepare("\n".join(items), val="\n".join(items[::9] + items[-1:]), lines=True)
+    trained = corpus.tokenizer.decode(corpus.train).split("<|endoftext|>")[1:]
+    assert sorted(trained) == sorted(set(items[:-1]) - set(items[::9]))
+    assert sum(a < b for a, b in itertools.pairwise(trained)) < 0.6 * len(trained)
 
 
 def test_the_split_stays_what_runs_have_stored(prepare):
