@@ -49,7 +49,6 @@ def read_result(folder: Path) -> Result:
     start, last = metrics[0]["seconds"], metrics[-1]
     with suppress(OSError, ValueError):  # an unfinished run has none, or that of an earlier end
         summary = json.loads((folder / "summary.json").read_bytes())
-    ended = bool(values.get("minutes")) or last["step"] == values.get("steps")
     settings = {name: value for name, value in values.items() if name not in IGNORED}
     settings |= {name: record.get(name) for name in ("network", "optimizer", "hardware", "corpus")}
     per_step, curve, scored = values.get("batch", 0) * values.get("model.context", 0), [], 0.0
@@ -68,7 +67,7 @@ def read_result(folder: Path) -> Result:
         parameters=record.get("parameters") or summary.get("parameters"),
         tokens=last["step"] * per_step,
         seconds=last["seconds"] - start,
-        finished=ended and summary.get("steps") == last["step"],
+        finished=summary.get("steps") == last["step"],  # a callback may end it before its plan
         curve=curve,
         held_out=record.get("held_out") or record.get("corpus"),  # format 1 has only the latter
         scored=scored,

@@ -68,6 +68,13 @@ def test_runs_are_averaged_only_if_finished_and_of_different_seeds(fake):
     ]
 
 
+def test_runs_that_a_callback_ended_early_are_finished(fake):
+    runs = [fake(f"early{seed}", 2, at=10, seed=seed) for seed in range(2)]
+    for folder in runs:
+        (folder / "summary.json").write_text('{"steps": 10}')
+    assert [(row["seeds"], row["finished"]) for row in heed.compare(runs)] == [([0, 1], True)]
+
+
 def test_only_settings_that_tell_something_get_a_column(fake):
     def columns(*runs):
         return list(heed.compare(*runs)[0]["settings"])
