@@ -43,7 +43,7 @@ class LanguageModel(Sampler):
     def evaluate(self, *sources: Pathlike | Sequence[Pathlike], **reading: Any) -> Score:
         groups = ([each] if isinstance(each, str | os.PathLike) else each for each in sources)
         names = [os.fspath(name) for group in groups for name in group]
-        options = Reading(**checked(Reading, reading))
+        options = Reading(**{"lines": self.prompter.lines} | checked(Reading, reading))
         return score(self.model, *read_tokens(names, options, self.tokenizer))
 
     def attention(self, text: str, generate: int = 0, layer: int | None = None) -> Report:
@@ -96,7 +96,7 @@ class LanguageModel(Sampler):
     def inspected_ids(self, text: str, generate: int) -> list[int]:
         if not text and not generate:
             raise HeedError("there is no text to inspect; give some, or --generate N")
-        ids = self.tokenizer.encode_prompt(text) if text else list(self.prompter.opening)
+        ids = self.prompter.tokens(text)
         if len(ids) + generate > self.context:
             raise HeedError(
                 f"that makes {len(ids) + generate:,} tokens, and the model's context is "

@@ -70,6 +70,8 @@ class Report(Maps):
         self, path: str | os.PathLike[str], head: Head | None = None, link: Words | None = None
     ) -> None:
         """The suffix picks the format. `head` is (layer, head), and `link` is (query, key)."""
+        if isinstance(head, str | int):
+            raise HeedError(f"head= takes (layer, head), such as (0, 1), not {head!r}")
         path, head = checked_path(path), head and (head[0], head[1])
         if head and head not in self.heads:
             raise HeedError(f"these maps have no head {dotted(head)}")

@@ -10,6 +10,7 @@ from bisect import bisect_left
 import torch
 
 from checkpoints.run import Run
+from common.messages import HeedError
 from configs.settings import Sampling
 from data.tokenizer import Tokenizer
 from model.gpt import GPT
@@ -36,6 +37,15 @@ class Prompter:
         self.model, self.tokenizer, self.run = model, tokenizer, run
         self.lines = bool(run and run.settings().lines)
 
+    def tokens(self, text: str, special: bool = False) -> list[int]:
+        """The text as the model would have met it in training."""
+        if not isinstance(text, str):
+            raise HeedError(f"a prompt is a str, not {type(text).__name__}; lm.extend takes ids")
+        if not text:
+            return list(self.opening)
+        ids, opening = self.tokenizer.encode_prompt(text, special), self.tokenizer.opening
+        return [opening, *ids] if self.lines and ids[0] != opening else ids  # it begins an item
+
     def encode(self, text: str, special: bool = False) -> Prompt:
         """Token healing: "is " may be on its way to "is Rome", whose last token holds the space.
 
@@ -43,14 +53,12 @@ class Prompter:
         one token could replace several, as " Andrew" does " And" and "r", those may all go.
         """
         tokenizer, start = self.tokenizer, len(self.tokenizer.prefix)
+        ids = self.tokens(text, special)
         if not text and self.lines:  # no item is empty
             firsts = [token for spelling, token in self.spellings if spelling[:1] != b"\n"]
-            return Prompt(text, self.opening, candidates=firsts)
+            return Prompt(text, ids, candidates=firsts)
         if not text:
-            return Prompt(text, self.opening)
-        ids = tokenizer.encode_prompt(text, special)
-        if self.lines and ids[0] != tokenizer.opening:  # the prompt begins an item
-            ids = [tokenizer.opening, *ids]
+            return Prompt(text, ids)
         cuts, tail = {}, b""  # by how many tokens they take back
         for back in range(1, min(MOST_TAKEN_BACK, len(ids), self.model.config.context) + 1):
             if ids[-back] in tokenizer.specials:

@@ -119,6 +119,14 @@ def test_a_lines_run_prints_an_item_a_line_and_says_which_are_new(names, cli):
     assert names.prompter.encode("ba").ids[0] == names.tokenizer.end
 
 
+def test_a_lines_run_is_scored_and_inspected_as_it_was_trained(names, tmp_path):
+    held = names.decode(names.run.corpus().val).split("<|endoftext|>")
+    (file := tmp_path / "held.txt").write_text("\n".join(sorted(held)))
+    assert names.evaluate(file) == names.evaluate(file, lines=True)
+    assert names.evaluate(file).loss < names.evaluate(file, lines=False).loss
+    assert len(names.attention("bale").labels) == 5
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_longest_passage_is_found_across_pieces_in_whole_characters(seed):
     draw = random.Random(seed).choices

@@ -130,6 +130,19 @@ def test_impossible_requests_are_refused(lm, options):
         lm.generate("a", **options)
 
 
+@pytest.mark.parametrize("ids", ["The cat", [], [[1, 2]], [-1], [10**6]])
+def test_what_is_not_the_ids_of_one_text_is_refused(lm, ids):
+    for call in (lm.logits, lm.extend):
+        with pytest.raises(HeedError, match="token ids"):
+            call(ids)
+
+
+def test_ids_are_no_prompt(lm):
+    for call in (lm.generate, lm.attention):
+        with pytest.raises(HeedError, match="a prompt is a str"):
+            call([1, 2])
+
+
 def test_int8_stays_within_a_percent(run, book, cli):
     exact, small = (
         json.loads(cli("eval", run, book, "--json", *more).out) for more in ([], ["--int8"])
