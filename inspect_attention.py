@@ -1,5 +1,6 @@
 """See what a model's attention heads do: text in, tables and pictures out."""
 
+import dataclasses
 import functools
 import os
 import sys
@@ -43,7 +44,9 @@ class LanguageModel(Sampler):
     def evaluate(self, *sources: Pathlike | Sequence[Pathlike], **reading: Any) -> Score:
         groups = ([each] if isinstance(each, str | os.PathLike) else each for each in sources)
         names = [os.fspath(name) for group in groups for name in group]
-        options = Reading(**{"lines": self.prompter.lines} | checked(Reading, reading))
+        options = dataclasses.replace(
+            Reading(lines=self.prompter.lines), **checked(Reading, reading)
+        )
         return score(self.model, *read_tokens(names, options, self.tokenizer))
 
     def attention(self, text: str, generate: int = 0, layer: int | None = None) -> Report:
