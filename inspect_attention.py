@@ -138,10 +138,10 @@ class LanguageModel(Sampler):
         )
 
 
-def inspect_text(lm: LanguageModel, text: str, options: Inspecting, out: Path | None) -> None:
+def inspect_text(lm: LanguageModel, ids: list[int], options: Inspecting, out: Path | None) -> None:
     head = None if options.head is None else find_head(options.head, lm.model.config, lm.heads)
     one_layer = head and not (out and out.suffix.lower() == ".html")
-    maps = lm.attention(text, options.generate or 0, head[0] if head and one_layer else None)
+    maps = lm.report(ids, [head[0]] if head and one_layer else range(lm.model.config.layers))
     if options.link:
         tables.show_links([link for link in maps.link(*options.link) if head in (None, link[:2])])
     if options.words:
@@ -199,11 +199,11 @@ def main(run: str, options: Inspecting, loading: Loading) -> None:
     elif options.history and suffix != ".html":  # the page has the history in it
         inspect_history(lm, out)
     elif text is not None:
-        inspect_text(lm, text, options, out)
+        inspect_text(lm, lm.inspected_ids(text, options.generate or 0), options, out)
     elif options.head or options.words or options.link or suffix in (".html", *FIGURES):
         ids, source = lm.reference
         notice(f"no TEXT given: showing the start of {source}")
-        inspect_text(lm, lm.decode(ids[1 : 1 + min(24, lm.context // 2)].tolist()), options, out)
+        inspect_text(lm, ids[: min(24, lm.context)].tolist(), options, out)
     else:
         inspect_heads(lm, out)
     if out:

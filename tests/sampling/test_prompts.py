@@ -127,6 +127,11 @@ def test_a_lines_run_is_scored_and_inspected_as_it_was_trained(names, tmp_path):
     assert len(names.attention("bale").labels) == 5
 
 
+def test_with_no_text_end_of_text_is_inspected_as_one_token(names, cli, tmp_path):
+    cli("inspect", names.run.folder, "--head", "0.0", "--out", out := tmp_path / "maps.json")
+    assert json.loads(out.read_bytes())["labels"][:6:5] == ["<|endoftext|>"] * 2
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_longest_passage_is_found_across_pieces_in_whole_characters(seed):
     draw = random.Random(seed).choices
