@@ -157,3 +157,14 @@ def test_python_takes_a_model_config_numpy_integers_and_lists_of_paths(book, tmp
 def test_a_stop_string_is_read_as_people_type_it_in_a_shell():
     options = sample_flags(["run", "--stop", r"\n", "--stop", r"a\\n\q", "--top-k", "0"])["options"]
     assert options.stop == ("\n", r"a\n\q") and options.top_k == 0
+
+
+def test_a_devices_share_of_the_batch_splits_evenly():
+    settings = plan({"devices": 3}, LARGE_GPU, Tokens(10**9, 8192, 10**8, 10**5))
+    assert (settings.batch // 3).bit_count() == 1
+
+
+def test_compiling_goes_by_the_seconds_of_a_run():
+    text = Tokens(10**11, 8192, 10**10, 10**5)
+    plans = [plan({"devices": 8, "minutes": minutes}, LARGE_GPU, text) for minutes in (0.5, 20)]
+    assert [settings.compile for settings in plans] == [False, True]

@@ -84,7 +84,7 @@ def test_two_srun_tasks_finish_a_run(book, tmp_path, port):
             book,
             "--out",
             tmp_path,
-            *flags(TINY),
+            *flags(TINY | {"val_tokens": 256}),
             env=env | {"SLURM_PROCID": n, "SLURM_LOCALID": n},
         )
         for n in "01"
@@ -145,7 +145,7 @@ def test_wandb_offline_keeps_its_id_on_resume(book, tmp_path, monkeypatch):
         assert word.encode() in content
 
 
-def test_a_diverged_run_soptionss_as_failed_in_wandb(book, tmp_path, monkeypatch):
+def test_a_diverged_run_shows_as_failed_in_wandb(book, tmp_path, monkeypatch):
     import wandb
 
     codes, close = [], wandb.Run.finish
