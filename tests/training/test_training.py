@@ -217,7 +217,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(book, tmp_path, monkeypatc
         heed.train(book, out=tmp_path, **TINY, save_every=4)
     assert Run(tmp_path).load_state()["step"] == 4 and not list(tmp_path.rglob("*partial"))
     heed.train(out=tmp_path, resume=True)
-    assert list(logged(tmp_path, "loss")) == [1, 2, 4, 8, 10, 12]
+    assert list(logged(tmp_path, "loss")) == [1, 2, 3, 4, 6, 8, 10, 12]
 
 
 def test_running_out_of_memory_names_the_setting(book, tmp_path, monkeypatch):
