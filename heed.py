@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from common.flags import run_command
 from common.messages import HeedError
-from common.options import checked
+from common.options import Choices, checked
 from configs import commands
-from configs.settings import Loading, Reading, Settings
+from configs.settings import Loading, Settings
 from model.config import ModelConfig
 from model.visibility import VARIANTS, Variant
 
@@ -67,6 +67,8 @@ def train(
     began = time.monotonic()
     names = [name for s in sources for name in (s if isinstance(s, list | tuple) else [s])]
     flags = checked(Settings, {"sources": names or None} | settings)
+    if optimizer and flags.keys() & {"lr", "weight_decay"}:
+        raise HeedError("lr and weight_decay are Muon's; give your optimizer its own")
     from train import train as run_training
     from training.trainer import Parts
 
@@ -94,13 +96,13 @@ def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
     the formula and the cache disagree. Otherwise returns the largest difference.
     """
     shape = checked(ModelConfig, shape)
-    from model.gpt import GPT
+    from checkpoints.run import network_class
     from sampling.verify import check_model, randomise
 
     # Long enough for the cache to evict, and for the blocked kernel to take several blocks.
     reach = sum(shape.get(name, 0) for name in ("window", "global_tokens", "stride"))
     shape.setdefault("context", 2 * reach + 160)
-    return check_model(randomise((network or GPT)(ModelConfig(**shape))))
+    return check_model(randomise(network_class(network)(ModelConfig(**shape))))
 
 
 def compare(*runs: Pathlike | Sequence[Pathlike]) -> Any:
@@ -111,10 +113,10 @@ def compare(*runs: Pathlike | Sequence[Pathlike]) -> Any:
 
 
 def evaluate(
-    run: str, sources: list[str], as_json: bool, reading: Reading, loading: Loading
+    run: str, sources: list[str], as_json: bool, reading: Choices, loading: Loading
 ) -> None:
     lm = load(run, **dataclasses.asdict(loading))
-    score = lm.evaluate(*sources, **dataclasses.asdict(reading))
+    score = lm.evaluate(*sources, **reading)
     sentence = (
         f"{score.bits_per_byte:.4f} bits per byte; loss {score.loss:.4f} nats per token; "
         f"{score.tokens:,} tokens, {score.bytes:,} bytes"

@@ -175,6 +175,14 @@ def weights(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in first.items()}
 
 
+def network_class(network: object) -> type[GPT]:
+    if network is None:
+        return GPT
+    if not (isinstance(network, type) and issubclass(network, GPT)):
+        raise HeedError("network= takes a subclass of heed.GPT: the class itself")
+    return network
+
+
 def skeleton(config: ModelConfig, network: type[GPT] | None = None) -> GPT:
     """A model whose parameters have shapes but no memory. Its buffers are real."""
 
@@ -182,7 +190,7 @@ def skeleton(config: ModelConfig, network: type[GPT] | None = None) -> GPT:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):
-        return (network or GPT)(config)
+        return network_class(network)(config)
 
 
 def assemble(

@@ -58,6 +58,8 @@ def damage_named(path: Path, *symptoms: type[Exception]) -> Iterator[None]:
     symptoms = (OSError, *symptoms)
     try:
         yield
+    except HeedError as error:  # it can be read, and says something that Heed refuses
+        raise HeedError(f"{path}: {error}") from None
     except symptoms as error:
         reason = first_line(error)[:80]
         raise HeedError(f"{path} is damaged ({reason}); restore it from a copy") from None

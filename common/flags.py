@@ -12,6 +12,7 @@ from common.messages import HeedError, first_line, notice
 from common.options import Choices, checked, fields, flag, suggestion, value_type
 
 Options = TypeVar("Options")
+PATHS = ("val", "init", "data_dir")
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,6 +33,8 @@ class Parser(argparse.ArgumentParser):
                 spec["action"] = argparse.BooleanOptionalAction
             else:
                 spec |= {"type": base, "metavar": {int: "N", float: "X", str: "TEXT"}[base]}
+            if name in PATHS:
+                spec["metavar"] = "PATH"
             if get_origin(field.type) is Literal:
                 spec["metavar"] = "|".join(get_args(field.type))
             if get_origin(field.type) is tuple:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from common.flags import Parser, take
 from common.messages import HeedError
-from common.options import Choices, checked
+from common.options import Choices, checked, fields
 from configs.settings import Inspecting, Loading, Reading, Sampling, Settings
 
 RUN = "a run folder, a Hugging Face folder or hf:NAME"
@@ -91,7 +91,8 @@ def eval_flags(argv: Sequence[str]) -> Choices:
     parser.add_options(Reading, "reading")
     parser.add_options(Loading, "loading", skip=["compile"])
     flags = parser.read(argv)
-    return {"reading": take(flags, Reading), "loading": take(flags, Loading)} | flags
+    reading = checked(Reading, {name: flags.pop(name) for name in fields(Reading)})
+    return {"reading": reading, "loading": take(flags, Loading)} | flags
 
 
 def export_flags(argv: Sequence[str]) -> Choices:

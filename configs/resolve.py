@@ -109,8 +109,12 @@ def reusable(run: Path, flags: Choices) -> Choices:
     """A run's plan, less what belongs to its machine, and sizes that merely follow from others."""
     if "corpus" not in (record := read_record(run)):
         raise HeedError(f"--config {run} has no plan to reuse: it never started to train")
+    if own := [part for part in ("network", "optimizer") if part in record]:
+        notice(f"{run} had its own {' and '.join(own)}, which --config does not bring along")
     stored = stored_choices(record)
     dropped = FITTED | {"device", "nodes", "wandb", "val_tokens"}
+    if "copying" not in record.get("chosen", []):  # it may not fit the changed model
+        dropped |= {"copying"}
     if "minutes" in stored:
         dropped |= {"steps"}
     if flags.get("sources", stored["sources"]) != stored["sources"]:
@@ -132,8 +136,8 @@ def resumed(run: Path, flags: Choices, vocabulary: Path | None) -> Request:
     for name, value in without(flags, FREE).items():
         if value != stored.get(name):
             raise HeedError(
-                f"cannot resume {run} with {flag(name)} {value}: it was trained with "
-                f"{stored.get(name, 'none')}; drop the flag, or start a new run with another --out"
+                f"cannot resume {run} with {flag(name)} changed from {stored.get(name, 'none')} "
+                f"to {value}; drop the flag, or start a new run with another --out"
             )
     fixed = {name: flatten(record["settings"])[name] for name in FIXED}
     if any(flags[name] != stored.get(name) for name in BUDGET & flags.keys()):

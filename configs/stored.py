@@ -56,7 +56,7 @@ def upgraded(record: Record, path: Path) -> Record:
         raise HeedError(f"{path} is damaged: it has no settings")
     if record["heed_format"] == 1 and "corpus" in record:
         settings = record["settings"]
-        settings |= {"recipe": 1, "aids": False, "echo": 0.0, "lines": False}
+        settings |= {"recipe": 1, "aids": False, "copying": False, "echo": 0.0, "lines": False}
         for name in ("column", "val"):  # it took one of each
             settings[name] = [settings[name]] if settings.get(name) else []
         for values in (settings, settings.get("model", {})):  # it wrote 0 for "not chosen"

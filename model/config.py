@@ -39,7 +39,10 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.attention not in VARIANTS:
             names = ", ".join(VARIANTS)
-            raise HeedError(f"--model.attention must be one of {names}, not {self.attention!r}")
+            raise HeedError(
+                f"--model.attention must be one of {names}, not {self.attention!r}; "
+                "put a variant of your own into heed.VARIANTS first"
+            )
         if self.key_dim is None and self.width % self.heads:
             raise HeedError(
                 f"--model.width {self.width} is not a multiple of --model.heads {self.heads}; "

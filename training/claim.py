@@ -1,5 +1,6 @@
 """Taking a folder for a run: never one that holds something else, never one in use."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,9 +11,10 @@ from common.files import PARTIAL
 from common.machine import is_leader
 from common.messages import HeedError
 from configs.resolve import Request
-from configs.stored import is_run, read_record, write_record
+from configs.stored import is_run, read_metrics, read_record, write_record
 
 LOCK = ".heed-lock"
+FIRST_FILES = ("config.yaml", "vocabulary.json", "text.safetensors", "metrics.jsonl", "state.pt")
 
 
 def new_folder(sources: tuple[str, ...]) -> Path:
@@ -31,6 +33,10 @@ def new_folder(sources: tuple[str, ...]) -> Path:
 
 def is_planned(folder: Path) -> bool:
     return is_run(folder) and "corpus" in read_record(folder)
+
+
+def has_trained(folder: Path) -> bool:
+    return is_planned(folder) and any(line["step"] for line in read_metrics(folder))
 
 
 def is_leftover(path: Path) -> bool:
@@ -65,9 +71,13 @@ def claim(out: Path | None, request: Request) -> Iterator[Path]:
         for partial in folder.rglob(f"*{PARTIAL}"):  # of a command that was killed
             partial.unlink()
         yield folder
-    except Exception:
-        if fresh and not is_planned(folder):  # bad input: leave nothing behind
-            (folder / "config.yaml").unlink(missing_ok=True)
+    except Exception as error:
+        # Bad input, or a bug in the caller's code: the corrected command should find nothing here.
+        promised = isinstance(error, HeedError) and (folder / "state.pt").exists()
+        if fresh and not promised and not has_trained(folder):
+            shutil.rmtree(folder / "weights", ignore_errors=True)
+            for name in FIRST_FILES:
+                (folder / name).unlink(missing_ok=True)
             lock.release()
             (folder / LOCK).unlink(missing_ok=True)
             if made:

@@ -22,7 +22,7 @@ from configs.settings import Settings
 from configs.stored import is_run, read_record
 from data.corpus import Corpus
 from model.gpt import GPT
-from training.aids import Aids
+from training.aids import INDUCTION, Aids
 from training.schedule import Schedule
 from training.trainer import Parts
 
@@ -42,6 +42,11 @@ def announce(
     parameters = sum(weight.numel() for weight in network.parameters())
     entries = {"hardware": hardware.name, "parameters": parameters} | parts.record()
     entries["pinned"] = [list(head) for head in given_heads(network, settings, request)]
+    if request.flags.get("copying") and list(INDUCTION) not in entries["pinned"]:
+        raise HeedError(
+            "--copying needs the aids and a new model of two layers or more, with RoPE, a softmax, "
+            "and neither QK-norm nor tied or grouped heads; --echo works on others"
+        )
     entries["held_out_tokens"] = len(corpus.val) - 1
     entries["chosen"] = sorted({*request.flags, *(request.resumed or {}).get("chosen", [])})
     run.begin(settings, corpus, schedule.step, **entries)
@@ -54,6 +59,7 @@ def announce(
     devices = f"{settings.ranks} x {hardware.name}" if settings.ranks > 1 else hardware.name
     seconds = expected_seconds(settings, hardware)
     capped = not BUDGET & request.choices.keys() and seconds > 45 * DEFAULT_MINUTES[hardware.kind]
+    more = "; --minutes asks for more" if capped else ""
     rates = "your optimizer" if parts.optimizer else rates
     notice(
         f"text:  {corpus.size:,} bytes; {len(corpus.train):,} tokens to train on and "
@@ -61,7 +67,7 @@ def announce(
         f"model: {model.layers} layers x {model.width}, {model.heads} heads, {model.attention} "
         f"attention, context {model.context:,}; {parameters:,} parameters\n"
         f"plan:  {budget}, batch {settings.batch}, {rates}; {form} on {devices}\n"
-        f"time:  about {duration(seconds)}{'; --minutes asks for more' if capped else ''}"
+        f"time:  about {duration(seconds * (1 - schedule.progress))}{more}"
     )
     if resume:
         rate = f"learning rate {settings.lr * schedule.rate():.2g}"

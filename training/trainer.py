@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning import Callback, Trainer
@@ -16,8 +16,9 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision, environments
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from torch.optim import Optimizer
 
-from checkpoints.run import Run
+from checkpoints.run import Run, network_class
 from common.flags import out_of_memory
 from common.machine import is_leader, launcher
 from common.messages import HeedError, command_line, first_line, notice
@@ -25,6 +26,7 @@ from configs.settings import Settings
 from configs.stored import Record
 from model.gpt import GPT
 from training.callbacks import LOG_EVERY, Clock, Recorder, Signals
+from training.optimizer import MuonAdamW
 from tuning.training import tuned
 
 LAUNCHED = threading.Event()
@@ -35,15 +37,30 @@ class Parts:
     """What a caller in Python may bring in place of Heed's own."""
 
     network: type[GPT] | None = None
-    optimizer: Callable[[GPT], torch.optim.Optimizer] | None = None
+    optimizer: Callable[[GPT], Optimizer] | None = None
     callbacks: Callback | Iterable[Callback] = ()
     logger: Logger | Iterable[Logger] = ()
 
     def __post_init__(self) -> None:
-        if self.network and not (isinstance(self.network, type) and issubclass(self.network, GPT)):
-            raise HeedError("network= takes a subclass of heed.GPT, not an instance")
-        if self.optimizer and not callable(self.optimizer):
-            raise HeedError("optimizer= takes a function from the model to its optimizer")
+        network_class(self.network)
+        for name, kind in (("callbacks", Callback), ("logger", Logger)):
+            if not all(isinstance(item, kind) for item in as_list(getattr(self, name))):
+                raise HeedError(f"{name}= takes instances of Lightning's {kind.__name__}")
+
+    def make_optimizer(self, model: GPT, settings: Settings) -> Optimizer:
+        if not self.optimizer:
+            return MuonAdamW(model, settings)
+        is_function = callable(self.optimizer) and not isinstance(self.optimizer, type)
+        made = self.optimizer(model) if is_function else None
+        groups = made.param_groups if isinstance(made, Optimizer) else []
+        if {weight for group in groups for weight in group["params"]}.isdisjoint(
+            model.parameters()
+        ):
+            raise HeedError(
+                "optimizer= takes a function that is given the model and optimizes its weights, "
+                "such as `lambda model: torch.optim.AdamW(model.parameters())`"
+            )
+        return cast(Optimizer, made)
 
     @property
     def is_plain(self) -> bool:
@@ -69,10 +86,8 @@ class FollowRankZero(Callback):
     """Rank 0 has read the run, and its plan holds whatever another node's hardware suggests."""
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
-        strategy, tokens = (
-            trainer.strategy,
-            (module.corpus.record["corpus"], module.corpus.tokenizer.digest),
-        )
+        strategy = trainer.strategy
+        tokens = module.corpus.record["corpus"], module.corpus.tokenizer.digest
         module.schedule, module.state = strategy.broadcast((module.schedule, module.state))
         if not strategy.reduce_boolean_decision(strategy.broadcast(tokens) == tokens):
             raise HeedError("the nodes prepared different tokens; give them the same sources")

@@ -102,3 +102,38 @@ def test_lightnings_callbacks_and_loggers_work_and_leave_a_whole_run(run, book, 
     for key in ("loss", "val_loss"):
         theirs = {int(row["step"]): float(row[key]) for row in rows if row[key]}
         assert theirs == pytest.approx({step: logged(out, key)[step] for step in (10, 20)})
+
+
+class Broken(heed.GPT):
+    def forward(self, *arguments, **options):
+        assert not self.training, "a bug"
+        return super().forward(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"network": "Mine"}, "subclass of heed.GPT"),
+        ({"network": Broken}, "a bug"),
+        ({"optimizer": torch.optim.AdamW}, "lambda model"),
+        ({"optimizer": lambda _: torch.optim.SGD(nn.Linear(1, 1).parameters())}, "its weights"),
+        ({"optimizer": lambda model: torch.optim.SGD(model.parameters()), "lr": 0.1}, "Muon's"),
+        ({"callbacks": [EarlyStopping]}, "instances of Lightning's Callback"),
+        ({"logger": True}, "instances of Lightning's Logger"),
+        ({"copying": True, "aids": False}, "--copying"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_the_folder_free(mistake, message, book, tmp_path):
+    with pytest.raises((HeedError, AssertionError), match=message):
+        heed.train(book, out=tmp_path / "run", **TINY | mistake)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_of_a_variant_that_is_not_registered_is_not_called_damaged(
+    book, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setitem(heed.VARIANTS, "mine", heed.Variant())
+        heed.train(book, out=tmp_path, **TINY | {"steps": 1, "model.attention": "mine"})
+    with pytest.raises(HeedError, match=r"config.yaml: .*not 'mine'.*heed.VARIANTS"):
+        heed.load(tmp_path)
