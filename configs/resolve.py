@@ -115,6 +115,8 @@ def reusable(run: Path, flags: Choices) -> Choices:
     dropped = FITTED | {"device", "nodes", "wandb", "val_tokens"}
     if "copying" not in record.get("chosen", []):  # it may not fit the changed model
         dropped |= {"copying"}
+    if "aids" not in record.get("chosen", []) and flags.keys() & {"echo", "copying"}:
+        dropped |= {"aids"}
     if "minutes" in stored:
         dropped |= {"steps"}
     if flags.get("sources", stored["sources"]) != stored["sources"]:

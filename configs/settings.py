@@ -56,7 +56,7 @@ class Settings(Compute, TextOptions):
     micro_batch: int = option(PLANNED, "most sequences on a device at once", 1)
     lr: float = option(PLANNED, "Muon's rate, near 0.03 (not Adam's 6e-4); others follow", 1e-12)
     weight_decay: float = option(PLANNED, "Muon's weight decay; AdamW's scales with it", 0)
-    aids: bool = option(True, "aids to learning; --no-aids gives a clean experiment")
+    aids: bool = option(PLANNED, "aids to learning; --no-aids gives a clean experiment")
     echo: float = option(0.0, "share of sequences that repeat themselves, to teach copying", 0, 1)
     copying: bool = option(False, "start with an induction head (default: if the text repeats)")
     eval_every: int = option(PLANNED, "steps between validations", 1)

@@ -168,3 +168,19 @@ def test_compiling_goes_by_the_seconds_of_a_run():
     text = Tokens(10**11, 8192, 10**10, 10**5)
     plans = [plan({"devices": 8, "minutes": minutes}, LARGE_GPU, text) for minutes in (0.5, 20)]
     assert [settings.compile for settings in plans] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("choices", "text", "aided"),
+    [
+        ({}, Tokens(10**6), False),
+        ({"aids": True}, Tokens(10**6), True),
+        ({"echo": 0.3}, Tokens(10**6), True),
+        ({"steps": 100}, Tokens(10**6), True),
+        ({}, Tokens(10**6, repetition=0.2), True),
+        ({}, Tokens(10**8), True),
+        ({}, Tokens(50_000), True),
+    ],
+)
+def test_prose_that_is_read_many_times_gets_no_aids(choices, text, aided):
+    assert plan(choices, Hardware(bf16=True), text).aids == aided
