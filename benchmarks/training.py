@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("peer", type=Path, nargs="?", help="a checkout")
     parser.add_argument("--val", type=Path, help="held-out text (default: the last tenth)")
     parser.add_argument("--minutes", type=float, default=2, help="T, unless nanoGPT sets it")
-    parser.add_argument("--shares", type=float, nargs="+", default=[0.25, 0.5], help="of T")
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.33, 0.5, 0.6], help="of T")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--fp32", action="store_true", help="as on a CPU without bf16")
     parser.add_argument("--goal", type=float, help="bits per byte to reach (default: the peer's)")

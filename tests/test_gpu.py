@@ -35,7 +35,8 @@ VERIFIED = {"tokens": 80, "verify": True, "ignore_end": True, "seed": 0}
 
 @pytest.fixture
 def settings(device, monkeypatch):
-    """A CPU too computes in the precision that is asked for."""
+    """As a GPU does, a CPU here computes in the precision asked for, and scores every token."""
+    monkeypatch.setattr("train.samples_softmax", lambda *_: False)
     monkeypatch.setattr("configs.plan.precision", lambda wanted, _: wanted)
     return TINY | {"device": device, "precision": "fp16", "steps": 24, "model.width": 56}
 
