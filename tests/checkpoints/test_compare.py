@@ -21,7 +21,9 @@ def fake(tmp_path):
     def make(name, bits, at=20, held_out="a", size=3000, record=None, **choices):
         (folder := tmp_path / name).mkdir()
         planned = {"steps": 20, "batch": 4, "val_tokens": 1000, "lr": 0.03, "eval_every": 10}
-        settings = Settings.of(planned | {"micro_batch": 4, "weight_decay": 0.1, "aids": False} | choices)
+        settings = Settings.of(
+            planned | {"micro_batch": 4, "weight_decay": 0.1, "aids": False} | choices
+        )
         entries = {"corpus": held_out, "held_out": held_out, "parameters": 5000} | (record or {})
         write_record(folder, settings, **entries)
         nats_per_bit = size * math.log(2) / entries.get("held_out_tokens", settings.val_tokens)
