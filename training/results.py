@@ -40,7 +40,7 @@ def announce(
     settings, model = schedule.settings, schedule.settings.model
     network = skeleton(model, parts.network)
     parameters = sum(weight.numel() for weight in network.parameters())
-    entries = {"hardware": hardware.name, "parameters": parameters} | parts.record()
+    entries: dict[str, Any] = {"hardware": hardware.name, "parameters": parameters} | parts.record()
     entries["pinned"] = [list(head) for head in given_heads(network, settings, request)]
     if request.flags.get("copying") and list(INDUCTION) not in entries["pinned"]:
         raise HeedError(
