@@ -14,6 +14,7 @@ SCRIPTS = {
     "heed": "__init__",
     "train": "_train",
     "sample": "_sample",
+    "language_model": "_language_model",
     "inspect_attention": "_inspect",
 }
 IMPORT = re.compile(

@@ -17,7 +17,7 @@ from model.config import ModelConfig
 from model.visibility import VARIANTS, Variant
 
 if TYPE_CHECKING:  # torch takes seconds to import, so whatever needs it is imported when used
-    from inspect_attention import LanguageModel
+    from language_model import LanguageModel
     from model.attention import Attention
     from model.formula import attention
     from model.gpt import GPT
@@ -40,7 +40,7 @@ COMMANDS = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'heed' has no attribute {name!r}")
-    from inspect_attention import LanguageModel
+    from language_model import LanguageModel
     from model.attention import Attention
     from model.formula import attention
     from model.gpt import GPT
@@ -84,9 +84,11 @@ def load(
     device = {"device": str(options["device"])} if options.get("device") else {}
     loading = Loading(**checked(Loading, options | device | {"step": str(step)}))
     from checkpoints.load import open_model
-    from inspect_attention import LanguageModel
+    from language_model import LanguageModel
 
-    return LanguageModel(open_model(os.fspath(run), loading.step, network), loading)
+    return LanguageModel(
+        open_model(os.fspath(run), loading.step, network, loading.context), loading
+    )
 
 
 def check(network: "type[GPT] | None" = None, **shape: Any) -> float:

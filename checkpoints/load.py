@@ -1,6 +1,6 @@
 """Opening a model by its name: a run, a Hugging Face folder or hf:NAME."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from checkpoints.huggingface import import_model
@@ -22,7 +22,21 @@ class Checkpoint:
     unchanged: bool = True  # today's code computes the logits that it had when it was saved
 
 
-def open_model(name: str, step: str = "best", network: type[GPT] | None = None) -> Checkpoint:
+def open_model(
+    name: str, step: str = "best", network: type[GPT] | None = None, context: int | None = None
+) -> Checkpoint:
+    """`context` replaces the model's own. No weight depends on it."""
+    checkpoint = open_as_stored(name, step, network)
+    config = checkpoint.model.config
+    if not context or context == config.context:
+        return checkpoint
+    if context > config.context:
+        notice(f"--context {context:,} is past the {config.context:,} tokens it was trained on")
+    model = assemble(replace(config, context=context), weights(checkpoint.model), name, network)
+    return replace(checkpoint, model=model)
+
+
+def open_as_stored(name: str, step: str, network: type[GPT] | None) -> Checkpoint:
     folder = Path(name).expanduser()
     if is_run(folder):
         run = Run(folder, network)

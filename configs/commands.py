@@ -37,6 +37,7 @@ def sample_flags(argv: Sequence[str]) -> Choices:
     add = parser.add_argument
     add("run", metavar="RUN", help=RUN)
     add("prompt", nargs="?", metavar="PROMPT", help="the text to continue")
+    add("--file", metavar="FILE", help="read one prompt, line breaks and all, from a UTF-8 file")
     add("--prompts", metavar="FILE", help="continue each line of a UTF-8 file")
     add("--interactive", action="store_true", help="type prompts one by one")
     add("--copied", action="store_true", help="the longest passage shared with the training text")
@@ -44,8 +45,9 @@ def sample_flags(argv: Sequence[str]) -> Choices:
     parser.add_options(Sampling, "sampling")
     parser.add_options(Loading, "loading")
     flags = parser.read(argv)
-    if sum(flags[name] not in (None, False) for name in ("prompt", "prompts", "interactive")) > 1:
-        raise HeedError("give only one of PROMPT, --prompts and --interactive")
+    ways = ("prompt", "file", "prompts", "interactive")
+    if sum(flags[name] not in (None, False) for name in ways) > 1:
+        raise HeedError("give only one of PROMPT, --file, --prompts and --interactive")
     # A shell passes '\n' as two characters.
     flags["stop"] = [
         re.sub(r"\\([ntr\\])", lambda m: ESCAPES[m[1]], s) for s in flags["stop"] or ()

@@ -97,6 +97,7 @@ class Loading(Compute):
     """Which weights to load, and in what form."""
 
     step: str = option("best", "a checkpoint of the run: a step number, best or last")
+    context: int | None = option(None, "tokens that the model sees (default: as trained)", 2, 2**24)
     int8: bool = option(False, "hold the weight matrices as 8-bit integers")
 
 
@@ -109,6 +110,7 @@ class Sampling:
     top_k: int | None = option(None, "keep the k likeliest tokens; 0 keeps all", 0)
     top_p: float = option(1.0, "keep the likeliest tokens that add up to p", 0, 1)
     min_p: float = option(0.0, "drop tokens less than this share as likely as the best", 0, 1)
+    repetition_penalty: float = option(1.0, "above 1, tokens already used are less likely", 1e-6)
     seed: int | None = option(None, "makes the text repeatable", 0, MAX_SEED)
     samples: int = option(1, "continuations of each prompt", 1, 100_000)
     stop: tuple[str, ...] = option((), "end before this text; may be given several times")

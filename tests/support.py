@@ -12,7 +12,7 @@ from checkpoints.run import Run, read_tensors
 from common.options import flag
 from configs.settings import Loading, ModelConfig
 from data.tokenizer import BytePairs
-from inspect_attention import LanguageModel
+from language_model import LanguageModel
 from model.gpt import GPT
 from sampling.verify import randomise
 
