@@ -52,12 +52,8 @@ class LanguageModel(Sampler):
         return self.report(self.inspected_ids(text, generate), layers if layer is None else [layer])
 
     def heads(self) -> Scores:
-        """Each head's scores, by name, as [layer, head]; `given` marks those that were pinned."""
-        scores = head_scores(self.model, self.counts, self.reference[0])
-        scores["given"] = torch.zeros_like(scores["share"], dtype=torch.bool)
-        for head in self.run.pinned_heads() if self.run else ():
-            scores["given"][head] = True
-        return scores
+        """Each head's scores, by name, as [layer, head]."""
+        return head_scores(self.model, self.counts, self.reference[0])
 
     def ablate(self, text: str | None = None, generate: int = 0) -> tuple[float, Tensor]:
         """The loss, and its change [layer, head] when a head is replaced by its mean."""
@@ -67,7 +63,7 @@ class LanguageModel(Sampler):
         return ablations(self.model, np.array(ids))
 
     def history(self) -> History | None:
-        return History.of(self.run.metrics(), self.run.pinned_heads()) if self.run else None
+        return History.of(self.run.metrics()) if self.run else None
 
     @functools.cached_property
     def counts(self) -> Tensor:

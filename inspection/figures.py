@@ -164,7 +164,7 @@ def history_plot(history: History) -> Figure:
         scores = history.scores[pattern].flatten(1)
         axes.plot(history.steps, scores.numpy(), color="0.85", linewidth=1)
         for index in scores[-1].argsort(descending=True)[:3].tolist():
-            label = history.label(divmod(index, history.scores[pattern].size(2)))
+            label = dotted(divmod(index, history.scores[pattern].size(2)))
             axes.plot(history.steps, scores[:, index].numpy(), ".-", label=label)
         axes.axhline(CUT_OFF, color="0.5", linestyle=":")
         axes.set(ylabel=name, ylim=(0, 1.05))

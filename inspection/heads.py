@@ -23,7 +23,6 @@ CUT_OFF = 0.4  # a head has a role when this much of its attention follows the p
 DEAD = 0.01  # of its layer's output
 REPEAT = 50  # tokens in each half of the probe
 TEXT = 128  # tokens of real text
-GIVEN = "given, not learned"  # said of a head that training pinned
 
 Head = tuple[int, int]  # layer, head
 Scores = dict[str, Tensor]  # each [layer, head]
@@ -156,10 +155,7 @@ def role(scores: Scores, layer: int, head: int) -> str:
         ("previous", "duplicate", "induction"), key=lambda p: float(scores[p][layer, head])
     )
     earned = [ROLES[name] for name in (pattern, "sink") if scores[name][layer, head] >= CUT_OFF]
-    words = ["dead"] if scores["share"][layer, head] < DEAD else earned[:1]
-    if "given" in scores and scores["given"][layer, head]:
-        words.append(f"({GIVEN})")
-    return " ".join(words)
+    return "dead" if scores["share"][layer, head] < DEAD else "".join(earned[:1])
 
 
 def find_head(name: str, config: ModelConfig, scores: Callable[[], Scores]) -> Head:
@@ -186,27 +182,22 @@ class History:
     steps: list[int]
     scores: Scores  # each [time, layer, head]
     validations: list[tuple[int, float]]  # step, bits per byte
-    pinned: list[Head]
 
     @classmethod
-    def of(cls, metrics: list[dict[str, Any]], pinned: list[Head]) -> "History | None":
+    def of(cls, metrics: list[dict[str, Any]]) -> "History | None":
         lines = [line for line in metrics if "heads" in line]
         scores = {name: torch.tensor([line["heads"][name] for line in lines]) for name in ROLES}
         bits = [(line["step"], line["bits_per_byte"]) for line in lines if "bits_per_byte" in line]
-        return cls([line["step"] for line in lines], scores, bits, pinned) if lines else None
-
-    def label(self, head: Head) -> str:
-        return f"{dotted(head)} ({GIVEN})" if head in self.pinned else dotted(head)
+        return cls([line["step"] for line in lines], scores, bits) if lines else None
 
     def formed(self, pattern: str) -> list[tuple[int, str]]:
         """The step from which each head has stayed above the cut-off, earliest first."""
         stays = (self.scores[pattern] >= CUT_OFF).flip(0).cumprod(0).sum(0)
         heads = [(layer, head) for layer, head in stays.nonzero().tolist()]
-        return sorted((self.steps[-int(stays[head])], self.label(head)) for head in heads)
+        return sorted((self.steps[-int(stays[head])], dotted(head)) for head in heads)
 
     def numbers(self) -> dict[str, Any]:
-        numbers = {"steps": self.steps, "validations": self.validations, **rounded(self.scores)}
-        return numbers | {"given": [dotted(head) for head in self.pinned]}
+        return {"steps": self.steps, "validations": self.validations, **rounded(self.scores)}
 
 
 def ablations(model: GPT, tokens: np.ndarray) -> tuple[float, Tensor]:

@@ -81,8 +81,7 @@ def show_history(history: History) -> None:
     for time, step in enumerate(history.steps):
         rows.append([str(step), f"{bits[step]:.3f}" if step in bits else ""])
         for scores in (history.scores[name][time] for name in ROLES):
-            given = ", given" if best(scores) in history.pinned else ""
-            rows[-1].append(f"{scores.max():.2f} ({dotted(best(scores))}{given})")
+            rows[-1].append(f"{scores.max():.2f} ({dotted(best(scores))})")
     show(["step", "bits per byte", *(f"best {name}" for name in ROLES)], rows)
     print()
     for pattern, name in ROLES.items():

@@ -59,9 +59,8 @@ function drawHistory() {
     entry.style.color = `var(--${name})`;
     return [" ", entry];
   });
-  const given = data.history.given.includes(data.heads[state.head]) ? ", given, not learned" : "";
   const measured = `At step ${steps[time]}${loss === undefined ? "" : `: ${loss.toFixed(3)} bits per byte`}.`;
-  $("history-readout").replaceChildren(measured, element("br"), `Head ${data.heads[state.head]}${given}:`, ...legend);
+  $("history-readout").replaceChildren(measured, element("br"), `Head ${data.heads[state.head]}:`, ...legend);
 }
 
 function listenToTraining() {

@@ -1,4 +1,3 @@
-import json
 import math
 
 import numpy as np
@@ -8,7 +7,6 @@ from torch import nn
 
 from checkpoints.run import Run
 from heed import GPT, HeedError, ModelConfig
-from inspection.figures import heatmap, history_plot
 from inspection.heads import History, ablations, find_head, head_scores, role, uniform_scores
 from sampling.verify import randomise
 
@@ -76,7 +74,7 @@ def test_a_head_that_weighs_keys_alike_scores_the_printed_baseline():
 
 def test_a_head_has_formed_once_it_stays_above_the_cut_off():
     scores = torch.tensor([[0.0, 0.5], [0.5, 0.5], [0.1, 0.5], [0.6, 0.5], [0.7, 0.1]])[:, None]
-    assert History([0, 10, 20, 30, 40], {"induction": scores}, [], []).formed("induction") == [
+    assert History([0, 10, 20, 30, 40], {"induction": scores}, []).formed("induction") == [
         (30, "0.0")
     ]
 
@@ -116,26 +114,6 @@ def test_a_network_with_other_layers_can_be_scored():
     scores = head_scores(gpt, *probes)
     assert all(torch.equal(scores[name][0], whole[name][0]) for name in whole)
     assert role(scores, 1, 0) == "dead"
-
-
-def test_a_pinned_head_is_called_given_wherever_its_role_is_shown(
-    run, lm, cli, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(Run, "pinned_heads", lambda self: [(1, 2)])
-    rows = [line for line in cli("inspect", run).out.splitlines() if "given, not learned" in line]
-    assert rows and all("1.2" in row for row in rows)
-    cli("inspect", run, "--out", tmp_path / "heads.json")
-    assert np.argwhere(json.loads((tmp_path / "heads.json").read_bytes())["given"]).tolist() == [
-        [1, 2]
-    ]
-    maps, history = lm.attention("The class"), lm.history()
-    assert "given" in heatmap(maps, lm.heads(), (1, 2)).axes[0].get_title()
-    assert "given" not in heatmap(maps, lm.heads(), (1, 1)).axes[0].get_title()
-    assert maps.html().count('(given, not learned)"') == len(maps.other_steps()) + 1
-    history.scores["previous"][:, 1, 2] = 2
-    assert (0, "1.2 (given, not learned)") in history.formed("previous")
-    assert "given" in history_plot(history).axes[1].get_legend().get_texts()[0].get_text()
-    assert history.numbers()["given"] == ["1.2"]
 
 
 def test_one_line_names_the_heads_nearest_to_a_role(run, cli):
