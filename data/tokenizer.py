@@ -1,16 +1,14 @@
 """Text to tokens and back: tiktoken for our vocabularies, `tokenizers` for imported ones."""
 
-import base64
 import hashlib
 import json
-import multiprocessing
 import re
-from abc import ABC, abstractmethod
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import rustbpe
@@ -29,36 +27,35 @@ PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Hugging Face spells each byte as one printable character; the unprintable ones move past 255.
-PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-UNPRINTABLE = [byte for byte in range(256) if byte not in PRINTABLE]
-SPELLING = {byte: chr(byte) for byte in PRINTABLE}
-SPELLING |= {byte: chr(256 + index) for index, byte in enumerate(UNPRINTABLE)}
-SPELLED = {character: byte for byte, character in SPELLING.items()}
+# Hugging Face spells a printable byte as itself, and the others as the characters from 256 on.
+ALPHABET = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+PRINTABLE_FIRST = sorted(range(256), key=lambda byte: chr(byte) not in ALPHABET)
+SPELLING = dict(zip(PRINTABLE_FIRST, ALPHABET, strict=True))
+SPELLED = dict(zip(ALPHABET, PRINTABLE_FIRST, strict=True))
+# NFC gives one spelling to a letter with marks, whether it was typed as one character or several.
+composed = partial(normalize, "NFC")
 
 
-class Tokenizer(ABC):
+class Tokenizer:
     """A special token's name in a text, such as <|endoftext|>, is encoded as plain text."""
 
     size: int
     end: int  # the end-of-text token
-    ends: tuple[int, ...]  # every token that ends generation
-    specials: frozenset[int]  # the control tokens, which stand for no text
-    prefix: tuple[int, ...] = ()  # a start token, for imported models that expect one
-    separator: tuple[int, ...]  # between two documents: end of text, then any start token
+    ends: Sequence[int]  # every token that ends generation
+    specials: set[int]  # the control tokens, which stand for no text
+    prefix: tuple = ()  # a start token, for imported models that expect one
+    separator: tuple  # between two documents: end of text, then any start token
+    stored: dict  # the content of vocabulary.json
 
-    @abstractmethod
     def encode(self, text: str, special: bool = False) -> list[int]:
         """With `special`, the names of special tokens are those tokens."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def token_bytes(self, token: int) -> bytes: ...
-
-    @abstractmethod
-    def serialise(self) -> bytes: ...
+    def token_bytes(self, token: int) -> bytes:
+        raise NotImplementedError
 
     def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(self.token_bytes(int(token)) for token in ids).decode(errors="replace")
+        return b"".join(map(self.token_bytes, map(int, ids))).decode(errors="replace")
 
     @property
     def opening(self) -> int:
@@ -66,7 +63,7 @@ class Tokenizer(ABC):
         return self.separator[-1]
 
     def encode_prompt(self, text: str, special: bool = False) -> list[int]:
-        """What the model is given: with no text at all, the start of a document."""
+        """What the model is given. An empty prompt is the start of a document."""
         ids = self.encode(text, special)
         if tuple(ids[: len(self.prefix)]) != self.prefix:  # a chat prompt may spell it out
             ids = [*self.prefix, *ids]
@@ -75,7 +72,12 @@ class Tokenizer(ABC):
     def encode_documents(self, texts: list[str]) -> np.ndarray:
         """The tokens of all the texts, with the separator between them."""
         ids = [token for text in texts for token in (*self.separator, *self.encode(text))]
-        return np.array(ids[len(self.separator) :], dtype=np.uint32)
+        return np.array(ids[len(self.separator) :], np.uint32)
+
+    def serialise(self) -> bytes:
+        """Runs store a digest of these bytes, so an entry that is not in use is left out."""
+        used = {name: entry for name, entry in self.stored.items() if entry is not None}
+        return json.dumps(used).encode()
 
     @cached_property
     def digest(self) -> str:
@@ -83,22 +85,31 @@ class Tokenizer(ABC):
 
 
 class BytePairs(Tokenizer):
-    def __init__(self, ranks: dict[bytes, int], pattern: str = PATTERN, end: int = 0) -> None:
-        self.ranks, self.pattern, self.end = ranks, pattern, end or len(ranks)
-        if len(set(ranks.values())) < len(ranks) or not BYTES.keys() <= ranks.keys():
+    """Byte-level BPE. With `nfc`, text is normalised before it is encoded."""
+
+    def __init__(
+        self, ranks: dict[bytes, int], pattern: str = PATTERN, end: int = 0, nfc: bool = False
+    ) -> None:
+        if len(set(ranks.values())) < len(ranks) or BYTES.keys() - ranks:
             raise ValueError("ranks must be distinct and cover every byte")  # tiktoken would panic
+        self.ranks = ranks
+        self.pattern = pattern
+        self.end = end = end or len(ranks)
+        self.nfc = nfc
         self.encoding = tiktoken.Encoding(
-            "heed", pat_str=pattern, mergeable_ranks=ranks, special_tokens={END: self.end}
+            "heed", pat_str=pattern, mergeable_ranks=ranks, special_tokens={END: end}
         )
         self.size = self.encoding.n_vocab
-        self.ends = self.separator = (self.end,)
-        self.specials = frozenset(self.ends)
+        self.ends = self.separator = (end,)
+        self.specials = {end}
+        spelled = {b64encode(token).decode(): rank for token, rank in ranks.items()}
+        self.stored = {"pattern": pattern, "end": end, "ranks": spelled, "nfc": nfc or None}
 
     @classmethod
     def trained(cls, texts: Iterable[str], size: int) -> "BytePairs":
         trainer = rustbpe.Tokenizer()
-        trainer.train_from_iterator(iter(texts), size - 1, pattern=PATTERN)
-        return cls({bytes(token): rank for token, rank in trainer.get_mergeable_ranks()})
+        trainer.train_from_iterator(map(composed, texts), size - 1, pattern=PATTERN)
+        return cls({bytes(token): rank for token, rank in trainer.get_mergeable_ranks()}, nfc=True)
 
     @classmethod
     def named(cls, name: str) -> "BytePairs":
@@ -107,7 +118,7 @@ class BytePairs(Tokenizer):
         try:
             with ThreadPool(1) as pool:  # tiktoken's download has no time limit of its own
                 known = pool.apply_async(tiktoken.get_encoding, [name]).get(DOWNLOAD_SECONDS)
-        except (OSError, ValueError, multiprocessing.TimeoutError) as error:
+        except Exception as error:  # a network error, a wrong checksum or the time limit
             raise HeedError(
                 f"cannot download the {name} encoding ({first_line(error)[:80]}); go online once, "
                 "or use --tokenizer bpe, which needs no network"
@@ -115,13 +126,18 @@ class BytePairs(Tokenizer):
         return cls(known._mergeable_ranks, known._pat_str, known.eot_token)
 
     def encode(self, text: str, special: bool = False) -> list[int]:
+        if self.nfc:
+            text = composed(text)
         allowed = {END} if special else set()
         try:
             return self.encoding.encode(text, allowed_special=allowed, disallowed_special=())
-        except ValueError:  # the split pattern's stack is finite
+        except ValueError:  # the regular expression overflowed its stack
             raise HeedError("the text has a run of over 500,000 blanks; shorten it") from None
 
     def encode_documents(self, texts: list[str]) -> np.ndarray:
+        """One call for all the texts is much faster, but would take a literal END for the token."""
+        if self.nfc:
+            texts = list(map(composed, texts))
         if any(END in text for text in texts):
             return super().encode_documents(texts)
         return self.encoding.encode_to_numpy(END.join(texts), allowed_special={END})
@@ -132,66 +148,58 @@ class BytePairs(Tokenizer):
         except KeyError:  # some named encodings leave gaps
             return b""
 
-    def serialise(self) -> bytes:
-        ranks = {base64.b64encode(token).decode(): rank for token, rank in self.ranks.items()}
-        return json.dumps({"pattern": self.pattern, "end": self.end, "ranks": ranks}).encode()
-
 
 class Imported(Tokenizer):
     """A Hugging Face tokenizer.json, with its model's `tokenizer` and `generation` configs.
 
-    Format 1 stored no configs, and its runs trained with no start token in their documents.
+    Without configs, `end` alone ends generation and separates documents.
     """
 
-    def __init__(self, definition: str, end: int, configs: dict[str, Any] | None = None) -> None:
-        self.definition, self.end, self.configs = definition, end, configs or {}
-        self.inner = self.build(special=False)
-        self.size = max(self.inner.get_vocab().values()) + 1
-        self.added = self.inner.get_added_tokens_decoder()
-        self.byte_level = "ByteLevel" in str(self.inner.decoder)
-        # Around a token of its own, because a vocabulary may have no letter that we could name.
-        text = tokenizers.Encoding()
-        text.pad(1, pad_id=self.size)
-        framed = self.inner.post_process(text).ids
-        self.prefix = tuple(framed[: framed.index(self.size)])
-        self.ends = tuple(configs["generation"]["eos_token_id"]) if configs else (end,)
-        self.separator = (end, *self.prefix) if configs and self.prefix != (end,) else (end,)
-        self.specials = frozenset(token for token, added in self.added.items() if added.special)
-
-    def build(self, special: bool) -> tokenizers.Tokenizer:
-        inner = tokenizers.Tokenizer.from_str(self.definition)
+    def __init__(self, definition: str, end: int, configs: dict | None = None) -> None:
+        self.stored = {"end": end, "tokenizers": definition, "configs": configs}
+        self.end = end
+        self.configs = configs or {}
+        self.inner = inner = tokenizers.Tokenizer.from_str(definition)
         inner.no_padding()
         inner.no_truncation()
-        inner.encode_special_tokens = not special  # their name for reading them as plain text
-        return inner
+        inner.encode_special_tokens = True  # this means: read their names as plain text
+        self.size = max(inner.get_vocab().values()) + 1
+        self.added = inner.get_added_tokens_decoder()
+        self.specials = {token for token, added in self.added.items() if added.special}
+        self.byte_level = "ByteLevel" in str(inner.decoder)
+        # The start tokens are those that the post-processor puts before a placeholder.
+        placeholder = tokenizers.Encoding()
+        placeholder.pad(1, pad_id=self.size)
+        framed = inner.post_process(placeholder).ids
+        self.prefix = tuple(framed[: framed.index(self.size)])
+        self.ends = self.separator = (end,)
+        if configs:
+            self.ends = configs["generation"]["eos_token_id"]
+            self.separator = tuple(dict.fromkeys([end, *self.prefix]))
 
     @cached_property
     def with_specials(self) -> tokenizers.Tokenizer:
-        """A second copy, because the switch would reach other threads in mid-call."""
-        return self.build(special=True)
+        """A copy that reads special tokens' names. Switching `inner` would affect other threads."""
+        return tokenizers.Tokenizer.from_str(self.inner.to_str())
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         text = text.encode(errors="replace").decode()  # Rust refuses lone surrogates
         inner = self.with_specials if special else self.inner
-        # The batch call is the one that lets other threads run.
+        # Only the batch call lets other threads run.
         return inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.inner.decode([int(token) for token in ids], skip_special_tokens=False)
+        return self.inner.decode(list(map(int, ids)), skip_special_tokens=False)
 
     def token_bytes(self, token: int) -> bytes:
         name = self.inner.id_to_token(token) or ""
         if token in self.added:
             return name.encode()
-        if self.byte_level and SPELLED.keys() >= set(name):  # others stand for themselves
+        if self.byte_level and SPELLED.keys() >= set(name):  # other names are plain text
             return bytes(SPELLED[character] for character in name)
         if re.fullmatch("<0x[0-9A-F]{2}>", name):  # SentencePiece's way to spell a byte
             return bytes.fromhex(name[3:5])
         return name.replace("\u2581", " ").encode()
-
-    def serialise(self) -> bytes:
-        configs = {"configs": self.configs} if self.configs else {}
-        return json.dumps({"end": self.end, "tokenizers": self.definition} | configs).encode()
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -199,9 +207,9 @@ def read_tokenizer(path: Path) -> Tokenizer:
     with damage_named(path, Exception):  # `tokenizers` raises bare Exceptions
         stored = json.loads(content)
         if "tokenizers" in stored:
-            return Imported(stored["tokenizers"], stored["end"], stored.get("configs"))
-        ranks = {base64.b64decode(token): rank for token, rank in stored["ranks"].items()}
-        return BytePairs(ranks, stored["pattern"], stored["end"])
+            return Imported(stored.pop("tokenizers"), **stored)
+        ranks = {b64decode(token): rank for token, rank in stored.pop("ranks").items()}
+        return BytePairs(ranks, **stored)
 
 
 def check_name(name: str) -> None:

@@ -1,5 +1,7 @@
 import json
+from unicodedata import normalize
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from data.tokenizer import END, BytePairs, Imported, read_tokenizer
@@ -51,15 +53,39 @@ def test_an_imported_vocabulary_is_stored_whole(tmp_path):
         Imported(sentencepiece(), STOP, CONFIGS).serialise()
     )
     tokenizer = read_tokenizer(path)
-    assert tokenizer.ends == (STOP, 3) and tokenizer.opening == START
+    assert tokenizer.ends == [STOP, 3] and tokenizer.opening == START
 
 
-def test_vocabularies_of_format_1_keep_their_bytes_and_their_tokens(tmp_path):
-    ours, imported = ROOT / "tests/format-1/run/vocabulary.json", tmp_path / "vocabulary.json"
-    imported.write_bytes(json.dumps({"end": STOP, "tokenizers": sentencepiece()}).encode())
-    for path in (ours, imported):
-        assert read_tokenizer(path).serialise() == path.read_bytes()
-    tokenizer = read_tokenizer(imported)
+@pytest.mark.parametrize("release", ["format-1", "format-2"])
+def test_an_earlier_vocabulary_keeps_its_bytes_and_does_not_normalise(release):
+    path = ROOT / "tests" / release / "run/vocabulary.json"
+    tokenizer = read_tokenizer(path)
+    assert tokenizer.serialise() == path.read_bytes()
+    assert tokenizer.decode(tokenizer.encode("e\u0301")) == "e\u0301"
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+@pytest.mark.parametrize("word", ["Tiếng", "أهلا"])
+def test_a_trained_vocabulary_gives_both_spellings_the_same_ids(form, word, tmp_path):
+    path = tmp_path / "vocabulary.json"
+    path.write_bytes(BytePairs.trained([normalize(form, word)] * 9, 300).serialise())
+    tokenizer = read_tokenizer(path)
+    [token] = tokenizer.encode(normalize("NFC", word))
+    apart = normalize("NFD", word)
+    assert tokenizer.encode_prompt(apart) == [token]
+    assert tokenizer.encode_documents([apart, word]).tolist() == [token, tokenizer.end, token]
+
+
+def test_a_mark_that_starts_a_document_does_not_join_the_separator():
+    tokenizer = BytePairs.trained(["a"], 300)
+    assert tokenizer.encode_documents(["a", "\u0338"])[1] == tokenizer.end  # > and this make ≯
+
+
+def test_an_imported_vocabulary_without_configs_keeps_its_bytes_and_its_tokens(tmp_path):
+    path = tmp_path / "vocabulary.json"
+    path.write_bytes(json.dumps({"end": STOP, "tokenizers": sentencepiece()}).encode())
+    tokenizer = read_tokenizer(path)
+    assert tokenizer.serialise() == path.read_bytes()
     assert tokenizer.opening == STOP and tokenizer.encode_prompt("a") == [START, A]
     assert tokenizer.encode_documents(["a", "a"]).tolist() == [A, STOP, A]
 
