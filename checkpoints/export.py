@@ -7,127 +7,125 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from tokenizers import Regex, pre_tokenizers, processors
 
 from checkpoints.gguf import write_gguf
-from checkpoints.huggingface import EMBEDDING, SETTINGS, their_weights, weight_names
+from checkpoints.huggingface import SETTINGS, their_weights, using_transformers
 from checkpoints.load import Checkpoint, open_model
-from checkpoints.vocabulary import exportable
 from common.files import write
 from common.messages import HeedError, notice
-from data.tokenizer import Imported
-from model.config import ModelConfig
+from data.tokenizer import END, SPELLING, Imported
 from model.gpt import GPT
 from sampling.verify import randomise
+
+# An edit may show only late in the context, so the check takes as many tokens as is quick.
+FEWEST_TOKENS = 256
+MOST_WORK = 2**32  # tokens times parameters
 
 
 def main(run: str, destination: str, step: str = "best") -> None:
     path = Path(destination).expanduser()
-    if path.exists() and (is_gguf(path) or not path.is_dir() or any(path.iterdir())):
+    if path.is_file() or any(path.glob("*")):
         raise HeedError(f"{path} already holds something; export under a new name")
     export(open_model(run, step), path)
     notice(f"wrote {path}")
 
 
-def is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf"
-
-
 def export(checkpoint: Checkpoint, path: Path) -> None:
-    model, config = checkpoint.model, checkpoint.model.config
-    plain = {"attention": "full", "positions": "rope", "value_dim": config.key_dim}
-    for name, value in plain.items():
-        if getattr(config, name) != value:
-            raise HeedError(
-                f"cannot export --model.{name} {getattr(config, name)}: "
-                f"the Llama and Qwen3 layouts need {value}"
-            )
-    if not checkpoint.unchanged:
-        raise HeedError(f"cannot export {checkpoint.name}: it was trained by edited code")
-    # Random weights too: an edit can hide behind weights that training has left near zero.
-    if not (matches_llama(model) and matches_llama(randomise(copy.deepcopy(model)))):
+    model = checkpoint.model
+    config = model.config
+    if (config.attention, config.positions, config.value_dim) != ("full", "rope", config.key_dim):
         raise HeedError(
-            f"cannot export {checkpoint.name}: its network is your own or its code has been "
-            "edited, and the Llama and Qwen3 layouts would compute something else"
+            f"cannot export --model.attention {config.attention} --model.positions "
+            f"{config.positions} --model.value_dim {config.value_dim}: "
+            f"the Llama and Qwen3 layouts need full, rope and {config.key_dim}"
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if is_gguf(path):
-        write_gguf(path, model, checkpoint.tokenizer)
+    # Random weights too: an edit can hide behind weights that training has left near zero.
+    if not (checkpoint.unchanged and matches(model) and matches(randomise(copy.deepcopy(model)))):
+        raise HeedError(
+            f"cannot export {checkpoint.name}: it was trained or opened with edited code, "
+            "and the Llama and Qwen3 layouts would compute something else"
+        )
+    tokenizer = their_tokenizer(checkpoint)
+    if path.suffix.lower() == ".gguf":
+        write_gguf(path, model, tokenizer)
     else:
-        write_folder(path, model, exportable(checkpoint.tokenizer))
+        write_folder(path, model, tokenizer)
 
 
-def write_folder(folder: Path, model: GPT, tokenizer: Imported) -> None:
-    config, family = model.config, "Qwen3" if model.config.qk_norm else "Llama"
-    if family == "Llama" and config.width % config.heads:
-        raise HeedError("cannot export: Llama needs --model.width a multiple of --model.heads")
-    start = tokenizer.prefix[0] if tokenizer.prefix else tokenizer.end
-    generation = {"bos_token_id": start, "eos_token_id": tokenizer.end}
-    generation |= tokenizer.configs.get("generation", {})
-    settings = {theirs: getattr(config, ours) for ours, theirs in SETTINGS.items()}
-    settings |= {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
-    settings |= {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
-
-    options: dict[str, Any] = {"eos_token": tokenizer.inner.id_to_token(tokenizer.end)}
-    if tokenizer.prefix:
-        options["bos_token"] = tokenizer.inner.id_to_token(start)
-    options |= tokenizer.configs.get("tokenizer", {})
-    if not options.get("pad_token"):  # on the left, so that a batch can be continued
-        options |= {"pad_token": options["eos_token"], "padding_side": "left"}
-    options |= {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # the one that takes the file as it is
-        "model_max_length": config.context,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    folder.mkdir(exist_ok=True)
-    weights = safetensors.torch.save(their_weights(model), {"format": "pt"})
-    write(folder / "model.safetensors", weights)
-    write(folder / "tokenizer.json", tokenizer.definition.encode())
-    files = {"tokenizer_config": options, "generation_config": generation, "config": settings}
-    for name, content in files.items():
-        write(folder / f"{name}.json", json.dumps(content, indent=1).encode())
+def their_config(model: GPT) -> dict:
+    family = "Qwen3" if model.config.qk_norm else "Llama"
+    settings = {theirs: getattr(model.config, ours) for ours, theirs in SETTINGS.items()}
+    return settings | {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
 
 
 @torch.no_grad()
-def matches_llama(model: GPT) -> bool:
-    config, weights = model.config, dict(model.named_parameters())
-    if weights.keys() != weight_names(config).keys():
-        return False
-    # An edit may show only late in the context, so take as much of it as is quick.
-    affordable = max(256, min(4096, 2**33 // sum(weight.numel() for weight in weights.values())))
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(config.vocab, (1, min(config.context, affordable)), generator=generator)
-    expected = llama_logits(config, their_weights(model), ids)
-    return torch.allclose(model(ids), expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+def matches(model: GPT) -> bool:
+    """Whether transformers computes the same logits from the exported config and weights."""
+    with using_transformers("export") as transformers:
+        config = transformers.AutoConfig.for_model(**their_config(model))
+        network = getattr(transformers, config.architectures[0])
+        reference = network.from_pretrained(None, config=config, state_dict=their_weights(model))
+    affordable = max(FEWEST_TOKENS, MOST_WORK // reference.num_parameters())
+    ids = torch.arange(model.config.context)[None, :affordable] % model.config.vocab
+    expected = reference(ids).logits
+    return (model(ids) - expected).abs().max() <= 1e-4 * expected.abs().max()
 
 
-def llama_logits(config: ModelConfig, weights: dict[str, Tensor], ids: Tensor) -> Tensor:
-    """What the exported files mean. It shares no code with the network, which is the point."""
+def their_tokenizer(checkpoint: Checkpoint) -> Imported:
+    tokenizer = checkpoint.tokenizer
+    if not isinstance(tokenizer, Imported):
+        tokenizer = convert(tokenizer)
+    if tokenizer.prefix or not (checkpoint.run and checkpoint.run.settings().lines):
+        return tokenizer
+    # In training, end of text came before every item, so it must come before every prompt.
+    inner = copy.copy(tokenizer.inner)
+    name = inner.id_to_token(tokenizer.end)
+    inner.post_processor = processors.TemplateProcessing(
+        [name, "$A"], special_tokens=[(name, tokenizer.end)]
+    )
+    return Imported(inner.to_str(), tokenizer.end, tokenizer.configs)
 
-    def linear(x: Tensor, name: str) -> Tensor:
-        return x @ weights[f"{name}.weight"].T
 
-    def norm(x: Tensor, name: str) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], weights[f"{name}.weight"], config.norm_eps)
+def convert(ours: Any) -> Imported:
+    """One of our BytePairs in Hugging Face's terms. Qwen's tokenizer has the same steps."""
+    from transformers import Qwen2Tokenizer
+    from transformers.tokenization_utils_base import generate_merges
 
-    def project(x: Tensor, name: str) -> Tensor:
-        x = linear(x, f"{name}_proj").unflatten(-1, (-1, config.key_dim)).transpose(1, 2)
-        if name.endswith("v"):
-            return x
-        x = torch.complex(*(norm(x, f"{name}_norm") if config.qk_norm else x).chunk(2, -1)) * rope
-        return torch.cat([x.real, x.imag], -1)
+    vocab = {token.decode("latin-1").translate(SPELLING): n for token, n in ours.ranks.items()}
+    inner = Qwen2Tokenizer(vocab | {END: ours.end}, generate_merges(vocab)).backend_tokenizer
+    inner.model.ignore_merges = True  # like tiktoken, take a word whole if it is a token
+    if not ours.nfc:
+        inner.normalizer = None
+    # Their regular expressions read the possessive {1,3}+ as a repeat of {1,3}.
+    pattern = Regex(ours.pattern.replace("{1,3}+", "{1,3}"))
+    inner.pre_tokenizer[0] = pre_tokenizers.Split(pattern, "isolated")
+    # In training, the name of end of text was plain text.
+    configs = {
+        "tokenizer": {"split_special_tokens": True},
+        "generation": {"eos_token_id": ours.ends},
+    }
+    return Imported(inner.to_str(), ours.end, configs)
 
-    frequencies = 1 / config.rope_base ** (torch.arange(0, config.key_dim, 2) / config.key_dim)
-    rope = torch.exp(1j * torch.arange(ids.size(1)).outer(frequencies))
-    x = weights[EMBEDDING][ids]
-    for layer in (f"model.layers.{number}" for number in range(config.layers)):
-        h = norm(x, f"{layer}.input_layernorm")
-        query, key, value = (project(h, f"{layer}.self_attn.{name}") for name in "qkv")
-        h = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-        x = x + linear(h.transpose(1, 2).flatten(2), f"{layer}.self_attn.o_proj")
-        h = norm(x, f"{layer}.post_attention_layernorm")
-        h = F.silu(linear(h, f"{layer}.mlp.gate_proj")) * linear(h, f"{layer}.mlp.up_proj")
-        x = x + linear(h, f"{layer}.mlp.down_proj")
-    return linear(norm(x, "model.norm"), "model.embed_tokens" if config.tied else "lm_head")
+
+def write_folder(folder: Path, model: GPT, tokenizer: Imported) -> None:
+    """Not by `save_pretrained`, whose configs transformers 4 would misread."""
+    ids = {"bos_token_id": tokenizer.encode_prompt("")[0], "eos_token_id": tokenizer.ends}
+    end = tokenizer.inner.id_to_token(tokenizer.end)
+    defaults = {"eos_token": end, "pad_token": end, "padding_side": "left"}
+    fixed = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the one that takes the file as it is
+        "model_max_length": model.config.context,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    files = {
+        "tokenizer_config": defaults | tokenizer.configs.get("tokenizer", {}) | fixed,
+        "generation_config": ids | tokenizer.configs.get("generation", {}),
+        "config": ids | their_config(model),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = safetensors.torch.save(their_weights(model), {"format": "pt"})
+    write(folder / "model.safetensors", weights)
+    write(folder / "tokenizer.json", tokenizer.inner.to_str().encode())
+    for name, content in files.items():
+        write(folder / f"{name}.json", json.dumps(content, indent=1).encode())

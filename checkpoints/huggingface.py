@@ -1,18 +1,18 @@
 """Hugging Face models of the Llama and Qwen3 layouts, which differ from ours only in names."""
 
-import dataclasses
+import json
 import os
-from pathlib import Path
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from checkpoints.run import assemble, read_tensors, skeleton
-from checkpoints.vocabulary import import_tokenizer, read_json
-from common.messages import HeedError, first_line, listing
-from common.options import checked
-from data.tokenizer import Tokenizer
+from checkpoints.run import assemble, skeleton, weights
+from common.messages import HeedError, listing
+from data.tokenizer import Imported
 from model.config import ModelConfig
 from model.gpt import GPT
 
@@ -29,132 +29,128 @@ SETTINGS = {
     "norm_eps": "rms_norm_eps",
     "rope_base": "rope_theta",
 }
-# What transformers assumes for a missing field, where ModelConfig would assume something else.
-LLAMA = {"layers": 32, "width": 4096, "heads": 32, "feed_forward": 11008, "context": 2048}
-QWEN3 = LLAMA | {"kv_heads": 32, "key_dim": 128, "feed_forward": 22016, "context": 32768}
-DEFAULTS = {"llama": LLAMA | {"vocab": 32000}, "qwen3": QWEN3 | {"vocab": 151936}}
-# What the two layouts could also do, and the only value that Heed computes.
+# Other settings of the two layouts, each with the only value that Heed computes.
 FIXED = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
     "is_causal": True,
     "rope_type": "default",
-    "partial_rotary_factor": 1.0,
-    "use_sliding_window": False,
+    "partial_rotary_factor": 1,
     "sliding_window": None,
     "attention_chunk_size": None,
     "per_layer_config": None,
     "quantization_config": None,
     "transformers_weights": None,
 }
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-OUTER = {"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
-INNER = {
-    "attention_norm": ["input_layernorm"],
-    "attention.query_key_value": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "attention.query_norm": ["self_attn.q_norm"],
-    "attention.key_norm": ["self_attn.k_norm"],
-    "attention.output": ["self_attn.o_proj"],
-    "feed_forward_norm": ["post_attention_layernorm"],
-    "feed_forward.gate": ["mlp.gate_proj"],
-    "feed_forward.up": ["mlp.up_proj"],
-    "feed_forward.down": ["mlp.down_proj"],
+# Patterns in our weights' names, and what replaces them in theirs, in this order.
+NAMES = {
+    "embedding": "model.embed_tokens",
+    "blocks": "model.layers",
+    "head": "lm_head",
+    "^norm": "model.norm",
+    "attention_norm": "input_layernorm",
+    "attention": "self_attn",
+    "query_norm": "q_norm",
+    "key_norm": "k_norm",
+    "output": "o_proj",
+    "feed_forward_norm": "post_attention_layernorm",
+    "feed_forward": "mlp",
+    "(gate|up|down)": r"\1_proj",
 }
+STACKED = "query_key_value"
 
 
-def weight_names(config: ModelConfig) -> dict[str, list[str]]:
-    """Each of our weights, and theirs that stack up to it."""
-    names = {ours: [theirs] for ours, theirs in OUTER.items() if ours != "head" or not config.tied}
-    for layer in range(config.layers):
-        for ours, theirs in INNER.items():
-            if config.qk_norm or not ours.endswith(("query_norm", "key_norm")):
-                names[f"blocks.{layer}.{ours}"] = [f"model.layers.{layer}.{n}" for n in theirs]
-    return {f"{ours}.weight": [f"{n}.weight" for n in theirs] for ours, theirs in names.items()}
+def their_names(name: str) -> list[str]:
+    """Their name for one of our weights, or three names for our stacked Q, K and V."""
+    for ours, theirs in NAMES.items():
+        name = re.sub(ours, theirs, name)
+    if STACKED in name:
+        return [name.replace(STACKED, f"{part}_proj") for part in "qkv"]
+    return [name]
 
 
-def their_weights(model: GPT) -> dict[str, Tensor]:
+def their_weights(model: GPT) -> dict:
     """Views of the model's weights, under their names."""
-    config = model.config
-    theirs: dict[str, Tensor] = {}
-    stacked = [heads * config.key_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
-    for name, parts in weight_names(config).items():
-        weight = model.get_parameter(name).detach()
-        theirs.update(zip(parts, weight.split(stacked) if parts[1:] else [weight], strict=True))
+    theirs: dict = {}
+    for name, weight in weights(model).items():
+        rows = model.get_submodule("blocks.0.attention").sizes if STACKED in name else len(weight)
+        theirs.update(zip(their_names(name), weight.detach().split(rows), strict=True))
     return theirs
 
 
-def fetch(name: str, files: list[str]) -> Path:
-    """The model's folder; for a model on the Hub, with these files downloaded into it."""
-    bare = name.removeprefix("hf:")
-    for folder in (name, bare):
-        if os.path.isdir(folder):
-            return Path(folder)
-    from huggingface_hub import snapshot_download  # slow to import
+@contextmanager
+def using_transformers(purpose: str) -> Iterator[Any]:
+    """Import transformers, which is slow. Keep it quiet, and turn its errors into one line."""
+    import transformers
 
+    # Otherwise it would ask the Hub to convert a model that has no safetensors.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
-        return Path(snapshot_download(bare, allow_patterns=files))
-    except Exception as error:  # the client raises its HTTP library's errors too
-        raise HeedError(f"cannot download {name}: {first_line(error)}; check the name") from None
+        yield transformers
+    except Exception as error:  # it passes on the errors of many libraries
+        raise HeedError(f"cannot {purpose}: {' '.join(str(error).split())}") from None
 
 
-def read_shape(theirs: dict[str, Any], origin: str) -> ModelConfig:
-    if (kind := str(theirs.get("model_type"))) not in DEFAULTS:
-        raise HeedError(f"{origin} is a {kind} model; Heed reads the llama and qwen3 layouts")
-    rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
-    if not isinstance(rope, dict) or not isinstance(theirs.get("vocab_size", 0), int):
-        raise HeedError(f"the config.json of {origin} has a malformed vocab_size or rope_scaling")
-    if set(theirs.get("layer_types") or []) - {"full_attention"} or "full_attention" in rope:
-        raise HeedError(f"{origin} sets attention by layer_types, which Heed does not support")
-    theirs = theirs | {"rope_type": rope.get("type")} | rope
-    if kind == "qwen3":  # there it counts only with use_sliding_window
-        theirs["sliding_window"] = None
+def import_model(name: str) -> tuple[GPT, Imported]:
+    """`name` is a folder or hf:NAME. The weights come last, so that a refusal is quick."""
+    source = name if os.path.isdir(name) else name.removeprefix("hf:")
+    with using_transformers(f"import {name}") as transformers:
+        if transformers.utils.find_adapter_config_file(source):
+            raise HeedError("it has an adapter_config.json; merge the adapter into its model")
+        shape = read_shape(transformers.AutoConfig.from_pretrained(source, trust_remote_code=False))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            source,
+            trust_remote_code=False,
+            attn_implementation="eager",  # a config could name a kernel to download
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+            raise HeedError(f"it lacks {listing(sorted(wrong), 3)} in the shape of its config.json")
+        tokenizer = import_tokenizer(tokenizer, model)
+    # A stored head that differs from the embedding is used, even if the config says tied.
+    shape["tied"] = model.lm_head.weight is model.model.embed_tokens.weight
+    config = ModelConfig(**shape)
+    theirs = model.state_dict()
+    # Their weights are mapped from the files, so this copy is the only one that takes memory.
+    ours = {
+        weight: torch.cat([theirs[part] for part in their_names(weight)]).float()
+        for weight in weights(skeleton(config))
+    }
+    return assemble(config, ours, name), tokenizer
+
+
+def read_shape(config: Any) -> dict:
+    if config.model_type not in ("llama", "qwen3"):
+        raise HeedError(f"it is a {config.model_type} model; Heed reads llama and qwen3 models")
+    settings = config.to_dict() | config.rope_parameters
     for name, value in FIXED.items():
-        if theirs.get(name) not in (None, value):
-            raise HeedError(f"{origin} sets {name} to {theirs[name]}, which Heed does not support")
-    shape = DEFAULTS[kind] | {ours: theirs[n] for ours, n in SETTINGS.items() if n in theirs}
-    vocab = shape.pop("vocab")
-    try:
-        return ModelConfig(**checked(ModelConfig, shape), vocab=vocab, qk_norm=kind == "qwen3")
-    except HeedError as error:
-        raise HeedError(f"the config.json of {origin} has an impossible shape: {error}") from None
+        if settings.get(name) not in (None, value):
+            raise HeedError(f"it sets {name} to {settings[name]}, which Heed does not support")
+    shape = {ours: settings[theirs] for ours, theirs in SETTINGS.items()}
+    return shape | {"qk_norm": config.model_type == "qwen3"}
 
 
-def read_weights(name: str, folder: Path) -> dict[str, Tensor]:
-    """From the one file or else the shards of the index, and never from others beside them."""
-    whole = "model.safetensors"
-    shards = sorted(set(read_json(folder / f"{whole}.index.json").get("weight_map", {}).values()))
-    folder = fetch(name, [whole, *shards])
-    files = shards if shards and not (folder / whole).exists() else [whole]
-    if missing := [file for file in files if not (folder / file).exists()]:
-        raise HeedError(f"{name} has no {listing(missing, 3)}; Heed reads safetensors weights")
-    return {  # a model saved without its head has no prefix
-        key if key.startswith(("model.", HEAD)) else f"model.{key}": tensor
-        for file in files
-        for key, tensor in read_tensors(folder / file).items()
+def import_tokenizer(theirs: Any, model: Any) -> Imported:
+    """The tokenizer as transformers has built it, so that a run needs only `tokenizers`."""
+    rows = model.config.vocab_size
+    generation = model.generation_config.to_diff_dict()
+    ends = np.ravel(generation.get("eos_token_id", theirs.eos_token_id)).tolist()
+    if not all(end in range(rows) for end in ends):
+        raise HeedError(f"it needs an eos_token_id below {rows:,}")
+    if theirs.vocab_size > rows:
+        raise HeedError(f"it has {theirs.vocab_size:,} tokens, but a vocab_size of {rows:,}")
+    definition = json.loads(theirs.backend_tokenizer.to_str())
+    # Some models name a padding token that has no embedding.
+    definition["added_tokens"] = [each for each in definition["added_tokens"] if each["id"] < rows]
+    template = theirs.chat_template and theirs.get_chat_template()  # the default one, of several
+    configs = {
+        "tokenizer": theirs.special_tokens_map | {"chat_template": template},
+        "generation": generation | {"eos_token_id": ends},
     }
-
-
-def import_model(name: str) -> tuple[GPT, Tokenizer]:
-    # The small files come first, so that a refusal does not wait for gigabytes.
-    folder = fetch(name, ["*config.json", "*token*.json", "*.index.json", "*.jinja"])
-    if (folder / "adapter_config.json").exists():
-        raise HeedError(f"{name} has an adapter_config.json; merge the adapter into its model")
-    for file in ("config.json", "tokenizer.json"):
-        if not (folder / file).exists():
-            raise HeedError(f"{name} has no {file}; save it again with transformers")
-    settings = read_json(folder / "config.json")
-    config = read_shape(settings, name)
-    tokenizer = import_tokenizer(folder, settings, config.vocab, name)
-    theirs = read_weights(name, folder)
-    if config.tied and HEAD in theirs:  # transformers believes the weights over the config
-        same = torch.equal(theirs.setdefault(EMBEDDING, theirs[HEAD]), theirs[HEAD])
-        config = dataclasses.replace(config, tied=same)
-    wanted = their_weights(skeleton(config))
-    if wrong := [n for n, x in wanted.items() if n not in theirs or theirs[n].shape != x.shape]:
-        raise HeedError(f"{name} lacks {listing(wrong, 3)} in the shape that config.json gives")
-    tensors = {
-        ours: torch.cat([theirs.pop(part) for part in parts])
-        for ours, parts in weight_names(config).items()
-    }
-    return assemble(config, tensors, name), tokenizer
+    return Imported(json.dumps(definition), ends[0], configs)

@@ -1,14 +1,16 @@
 """Small Hugging Face model folders, shaped like those on the Hub."""
 
 import functools
+import itertools
 import json
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 
+import heed
 from data.demo import demo_text
-from tests.support import ARABIC
+from tests.support import ARABIC, TINY
 
 TEXTS = [
     "The class's name isn't bound; we'LL see.",
@@ -52,6 +54,16 @@ def foreign(folder, family="LlamaConfig", tokenizer=None, **settings):
     edit(folder / "tokenizer.json", **tokenizer or sentencepiece())
     edit(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     return folder
+
+
+def names_run(folder, tied):
+    """A `--lines` run on bytes, whose context holds just one name."""
+    parts = itertools.product(["ka", "mi", "so", "lu"], "bdfglmnprstv", ["ana", "iri", "olo"])
+    (folder / "names.txt").write_text("\n".join(map("".join, parts)), "utf-8")
+    settings = TINY | {"steps": 60, "model.context": 12, "model.tied": tied, "tokenizer": "bytes"}
+    del settings["vocab"]
+    heed.train(folder / "names.txt", out=folder / "run", lines=True, **settings)
+    return folder / "run"
 
 
 def edit(path, *removed, **changes):

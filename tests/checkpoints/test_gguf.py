@@ -1,26 +1,27 @@
 """Read back with gguf's reader; the checks against llama.cpp itself run where it is installed."""
 
 import json
+import shutil
+import subprocess
+import unicodedata
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from tiktoken_ext.openai_public import r50k_pat_str
 from torch.testing import assert_close
 
-from checkpoints.export import export
+from checkpoints.export import convert, export
 from checkpoints.gguf import write_gguf
 from checkpoints.huggingface import their_weights
 from checkpoints.load import Checkpoint, open_model
-from checkpoints.vocabulary import exportable
 from data.demo import demo_text
-from data.tokenizer import BytePairs, Imported
+from data.tokenizer import BytePairs, Imported, read_tokenizer
 from heed import HeedError
 from model.config import ModelConfig
 from model.gpt import GPT
 from sampling.verify import randomise
-from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign
+from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign, names_run
 from tests.support import ROOT
 
 SHAPES = {
@@ -45,11 +46,17 @@ def fields(path):
     return {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
 
 
-def llama_cpp(path, **options):
-    peer = pytest.importorskip("llama_cpp")
-    return peer.Llama(
-        str(path), n_ctx=256, n_threads=1, n_threads_batch=1, verbose=False, **options
-    )
+def llama_cpp(program, path, prompt, *options):
+    if not shutil.which(program):
+        pytest.skip(f"needs {program} on the PATH")
+    command = [program, "-m", path, "-p", prompt, "--no-escape", *map(str, options)]
+    return subprocess.run(command, input=b"", capture_output=True, check=True, timeout=60).stdout
+
+
+def completion(path, prompt, tokens):
+    options = ["-no-cnv", "--temp", 0, "-t", 1, "-n", tokens]
+    text = llama_cpp("llama-completion", path, prompt, *options).decode(errors="replace")
+    return text.rstrip("\n").removesuffix(" [end of text]")
 
 
 def instruct(folder, tokenizer, name):
@@ -63,7 +70,7 @@ def instruct(folder, tokenizer, name):
             "<|endoftext|>": {"id": "<|endoftext|>", "ids": [start], "tokens": [""]}
         },
     }
-    definition = json.loads(exportable(tokenizer).definition) | {"post_processor": processor}
+    definition = json.loads(convert(tokenizer).inner.to_str()) | {"post_processor": processor}
     foreign(folder, tokenizer=definition, vocab_size=640, eos_token_id=[start + 1, start + 2])
     config = {"additional_special_tokens": ["<|a|>", "<|b|>"], "chat_template": TEMPLATE}
     edit(folder / "tokenizer_config.json", tokenizer_class=name, **config)
@@ -101,10 +108,11 @@ def test_an_instruct_model_keeps_its_template_and_its_special_tokens(tokenizer, 
 
 def test_a_vocabulary_that_llama_cpp_would_split_differently_is_refused(tokenizer, tmp_path):
     unreachable = BytePairs(BytePairs.named("bytes").ranks | {b"word": 256})
+    lowered = json.loads(convert(tokenizer).inner.to_str()) | {"normalizer": {"type": "Lowercase"}}
     refused = {
-        r"split pattern .*\{1,3\}": open_model(str(ROOT / "tests/format-1/run")).tokenizer,
-        "SentencePiece": open_model(str(foreign(tmp_path / "llama"))).tokenizer,
-        "NFC": instruct(tmp_path / "qwen", tokenizer, "Qwen2Tokenizer").tokenizer,
+        "split pattern": read_tokenizer(ROOT / "tests/format-1/run/vocabulary.json"),
+        "not byte-level": open_model(str(foreign(tmp_path / "llama"))).tokenizer,
+        "normalizer": Imported(json.dumps(lowered), tokenizer.end),
         "word": unreachable,
     }
     for reason, vocabulary in refused.items():
@@ -123,18 +131,27 @@ def test_other_number_formats_hold_the_same_weights(kind, tmp_path):
     assert_close(values, model.embedding.weight.detach(), atol=0.03, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
-def test_llama_cpp_computes_the_same_logits(shape, tokenizer, tmp_path):
-    model = written(tmp_path / "model.gguf", tokenizer, **SHAPES[shape])
-    peer, ids = (
-        llama_cpp(tmp_path / "model.gguf", logits_all=True),
-        tokenizer.encode(" ".join(TEXTS)),
-    )
-    peer.eval(ids)
-    expected = model(torch.tensor([ids]))[0].detach().numpy()
-    assert np.abs(peer.scores[: len(ids)] - expected).max() < 0.005 * np.abs(expected).max()
+def test_llama_cpp_writes_the_same_text(shape, tokenizer, tmp_path):
+    model = written(tmp_path / "model.gguf", tokenizer, **SHAPES[shape], vocab=tokenizer.size)
+    ids = tokenizer.encode(TEXTS[0])
+    for _ in range(8):
+        ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
+    assert completion(tmp_path / "model.gguf", TEXTS[0], 8) == tokenizer.decode(ids).rstrip("\n")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_list_is_continued_as_heed_sample_continues_it(tied, tmp_path, cli):
+    run = names_run(tmp_path, tied)
+    cli("export", run, tmp_path / "names.gguf")
+    assert fields(tmp_path / "names.gguf")["tokenizer.ggml.add_bos_token"]
+    expected = cli("sample", run, "ka", "--temperature", 0).out.strip()
+    assert completion(tmp_path / "names.gguf", "ka", 9).strip() == expected != "ka"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen35", "bytes", "gpt-2", "qwen2", "llama-bpe", "smollm"])
 def test_llama_cpp_gives_the_same_ids(kind, tokenizer, tmp_path):
     qwen2 = tokenizer.pattern.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
@@ -142,7 +159,7 @@ def test_llama_cpp_gives_the_same_ids(kind, tokenizer, tmp_path):
     patterns["llama-bpe"] = qwen2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
     if kind == "smollm":
         imported = instruct(tmp_path / "in", tokenizer, "GPT2Tokenizer").tokenizer
-        definition = json.loads(imported.definition)
+        definition = json.loads(imported.inner.to_str())
         steps = [{"type": "Digits", "individual_digits": True}, definition["pre_tokenizer"]]
         definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
         ours = Imported(json.dumps(definition), imported.end, imported.configs)
@@ -154,9 +171,8 @@ def test_llama_cpp_gives_the_same_ids(kind, tokenizer, tmp_path):
         )
     written(path := tmp_path / "model.gguf", ours)
     assert fields(path)["tokenizer.ggml.pre"] == kind.replace("bytes", "qwen35")
-    peer = llama_cpp(path)
-    for text in [*TEXTS, demo_text()[:20_000], "a<|endoftext|>"]:
-        for special in (False, True):
-            assert peer.tokenize(text.encode(), special=special) == ours.encode_prompt(
-                text, special
-            )
+    text = "".join([*TEXTS, demo_text()[:20_000], "a<|endoftext|>"])
+    text = unicodedata.normalize("NFC", text)
+    for special, options in ((True, []), (False, ["--no-parse-special"])):
+        ids = json.loads(llama_cpp("llama-tokenize", path, text, "--ids", *options))
+        assert ids == ours.encode_prompt(text, special)

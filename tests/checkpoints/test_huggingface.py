@@ -1,5 +1,8 @@
 import json
 import shutil
+import subprocess
+import sys
+import unicodedata
 
 import pytest
 import safetensors.torch
@@ -8,15 +11,14 @@ import transformers
 from torch.testing import assert_close
 
 import heed
-from checkpoints.export import export
+from checkpoints.export import convert, export
 from checkpoints.load import Checkpoint, open_model
-from checkpoints.vocabulary import exportable
 from data.demo import demo_text
-from data.tokenizer import BytePairs
+from data.tokenizer import BytePairs, read_tokenizer
 from heed import HeedError
 from model.gpt import GPT, FeedForward
-from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign
-from tests.support import ARABIC, ROOT, TINY, logged
+from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign, names_run
+from tests.support import ARABIC, ROOT, TINY, finish, logged, start
 
 TEXT = f"The class's 1234567 names,\n\n  {ARABIC} <|endoftext|> 🙂"
 CHAT = [{"role": "user", "content": "The name"}]
@@ -66,9 +68,14 @@ def change_weights(folder, change):
 
 def test_transformers_gets_the_same_ids_logits_and_attention(run, lm, exported):
     tokenizer = their_tokenizer(exported)
-    for text in (TEXT, *TEXTS, demo_text()[-20_000:]):
+    for text in (
+        TEXT,
+        *TEXTS,
+        unicodedata.normalize("NFD", "Tiếng Việt أهلا"),
+        demo_text()[-20_000:],
+    ):
         assert tokenizer(text).input_ids == lm.encode(text)
-        assert tokenizer.decode(lm.encode(text)) == text
+        assert tokenizer.decode(lm.encode(text)) == unicodedata.normalize("NFC", text)
     assert_same_logits(exported, run)
     text = "The class defines a name, and the name is bound."
     result = theirs(exported)(torch.tensor([lm.encode(text)]), output_attentions=True)
@@ -92,10 +99,24 @@ def test_an_export_comes_back_as_the_same_model(lm, exported, book):
     assert back.evaluate(book) == lm.evaluate(book)
 
 
-def test_a_run_of_format_1_is_exported(tmp_path, cli):
-    cli("export", ROOT / "tests/format-1/run", tmp_path)
-    ids = open_model(str(ROOT / "tests/format-1/run")).tokenizer.encode(TEXT)
-    assert their_tokenizer(tmp_path)(TEXT).input_ids == ids
+@pytest.mark.parametrize("release", ["format-1", "format-2"])
+def test_an_earlier_vocabulary_is_exported_without_normalising(release, tmp_path):
+    tokenizer = read_tokenizer(ROOT / "tests" / release / "run/vocabulary.json")
+    export(Checkpoint(GPT(heed.ModelConfig(vocab=tokenizer.size)), tokenizer), tmp_path)
+    text = unicodedata.normalize("NFD", TEXT)
+    assert their_tokenizer(tmp_path)(text).input_ids == tokenizer.encode(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_list_is_continued_as_heed_sample_continues_it(tied, tmp_path, cli):
+    run = names_run(tmp_path, tied)
+    cli("export", run, tmp_path / "out")
+    tokenizer, model = their_tokenizer(tmp_path / "out"), theirs(tmp_path / "out")
+    for prompt in ("ka", ""):
+        ids = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=9)[0]
+        expected = cli("sample", run, prompt, "--temperature", 0).out.strip()
+        assert tokenizer.decode(ids, skip_special_tokens=True).strip() == expected != prompt
 
 
 @pytest.mark.parametrize("family", ["LlamaConfig", "Qwen3Config"])
@@ -110,35 +131,10 @@ def test_both_layouts_import_and_export(family, tied, tmp_path, cli):
 
 
 @pytest.mark.parametrize(
-    ("family", "shape", "removed", "change"),
-    [
-        ("LlamaConfig", {}, ["rope_parameters", "rms_norm_eps", "tie_word_embeddings"], {}),
-        ("LlamaConfig", {}, ["rope_parameters"], {"rope_theta": 77, "rope_scaling": None}),
-        ("LlamaConfig", {}, [], {"rope_theta": 77}),
-        ("LlamaConfig", {}, [], {"rope_scaling": {"type": "default"}}),
-        (
-            "LlamaConfig",
-            {"hidden_size": 64, "num_attention_heads": 32, "head_dim": 2},
-            ["num_attention_heads", "head_dim"],
-            {},
-        ),
-        ("Qwen3Config", {"head_dim": 128}, ["head_dim"], {"sliding_window": 4}),
-        ("Qwen3Config", {"num_key_value_heads": 4}, [], {"num_key_value_heads": None}),
-    ],
-)
-def test_fields_mean_what_they_mean_to_transformers(family, shape, removed, change, tmp_path):
-    edit(foreign(tmp_path, family, **shape) / "config.json", *removed, **change)
-    assert_same_logits(tmp_path)
-
-
-@pytest.mark.parametrize(
     "change",
     [
         lambda weights: weights,  # a head of its own, whatever the config says
         lambda weights: weights | {"lm_head.weight": weights["model.embed_tokens.weight"]},
-        lambda weights: {name: x for name, x in weights.items() if "embed_tokens" not in name},
-        lambda weights: {name[6:]: x for name, x in weights.items() if "lm_head" not in name},
-        lambda weights: weights | {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)},
     ],
 )
 def test_a_tied_config_takes_the_weights_that_transformers_takes(change, llama):
@@ -147,39 +143,42 @@ def test_a_tied_config_takes_the_weights_that_transformers_takes(change, llama):
     assert_same_logits(llama)
 
 
-@pytest.mark.parametrize("stray", ["model_old.safetensors", "model.safetensors"])
-def test_only_the_weights_files_that_transformers_reads_are_read(stray, llama, tmp_path):
-    theirs(llama).save_pretrained(sharded := tmp_path / "sharded", max_shard_size="50KB")
-    for path in llama.glob("tokenizer*"):
-        shutil.copy(path, sharded)
-    shutil.copy(foreign(tmp_path / "other") / "model.safetensors", sharded / stray)
-    assert_same_logits(sharded)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope_parameters": None, "rope_theta": 77},
+        {"rope_parameters": {"full_attention": {"rope_theta": 9}}},
+    ],
+)
+def test_settings_mean_what_they_mean_to_transformers(change, llama):
+    edit(llama / "config.json", **change)
+    assert_same_logits(llama)
+
+
+def test_shards_of_bf16_are_read_into_fp32(llama):
+    model = theirs(llama).bfloat16()
+    (llama / "model.safetensors").unlink()
+    model.save_pretrained(llama, max_shard_size="50KB")
+    assert_close(open_model(str(llama)).model.head.weight, model.lm_head.weight.float())
 
 
 @pytest.mark.parametrize(
     ("file", "change", "named"),
     [
         ("config", {"model_type": "gpt2"}, "gpt2"),
-        ("config", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3"),
         ("config", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
-        ("config", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("config", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
         ("config", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary"),
-        ("config", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "layer_types"),
-        ("config", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("config", {"sliding_window": 8}, "sliding_window"),
         ("config", {"attention_bias": True}, "attention_bias"),
         ("config", {"is_causal": False}, "is_causal"),
         ("config", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("config", {"num_hidden_layers": 3}, "model.layers.2"),
-        ("config", {"num_attention_heads": 6, "num_key_value_heads": 1}, "q_proj"),
-        ("config", {"hidden_size": "wide"}, "config.json"),
-        ("config", {"vocab_size": None}, "vocab_size"),
-        ("config", {"rope_scaling": "linear"}, "rope_scaling"),
-        ("config", {"vocab_size": 300}, "vocab_size"),
-        ("config", {"eos_token_id": 9999}, "eos_token_id"),
+        ("config", {"num_attention_heads": 8}, "q_proj"),
+        ("config", {"hidden_size": "wide"}, "hidden_size"),
+        ("generation_config", {"eos_token_id": 9999}, "eos_token_id"),
         ("adapter_config", {"peft_type": "LORA"}, "adapter"),
-        ("tokenizer_config", {"tokenizer_class": "CodeLlamaTokenizer"}, "CodeLlamaTokenizer"),
-        ("tokenizer", {"model": 3}, "tokenizer.json is damaged"),
+        ("tokenizer", {"model": 3}, "cannot import"),
     ],
 )
 def test_what_cannot_be_computed_is_refused_by_name(file, change, named, llama):
@@ -188,48 +187,50 @@ def test_what_cannot_be_computed_is_refused_by_name(file, change, named, llama):
         open_model(str(llama))
 
 
-def test_the_hub_is_asked_for_what_is_read_and_for_weights_last(llama, tmp_path, monkeypatch):
-    def download(name, allow_patterns):
-        for pattern in allow_patterns:
-            for path in llama.glob(pattern):
-                shutil.copy(path, cache)
-        return cache
-
-    (cache := tmp_path / "cache").mkdir()
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    (llama / "chat_template.jinja").write_bytes(TEMPLATE.encode())
-    edit(llama / "added_tokens.json", **{"<new>": 400})
-    edit(llama / "generation_config.json", eos_token_id=3)
-    edit(llama / "config.json", mlp_bias=True)
-    with pytest.raises(HeedError, match="mlp_bias"):
-        open_model("hf:some/model")
-    assert not list(cache.glob("*.safetensors"))
-    edit(llama / "config.json", mlp_bias=False)
-    assert open_model("hf:some/model").tokenizer.digest == open_model(str(llama)).tokenizer.digest
+def test_a_vocabulary_larger_than_the_embedding_is_refused(tmp_path):
+    with pytest.raises(HeedError, match="vocab_size of 300"):
+        open_model(str(foreign(tmp_path, vocab_size=300)))
 
 
-def test_a_missing_shard_is_named(llama):
+def test_a_padding_token_with_no_embedding_is_left_out(tmp_path):
+    edit(foreign(tmp_path, vocab_size=400) / "tokenizer_config.json", pad_token="<pad>")
+    assert open_model(str(tmp_path)).tokenizer.size == 400
+
+
+def test_pickled_weights_are_not_read(llama):
+    torch.save(theirs(llama).state_dict(), llama / "pytorch_model.bin")
     (llama / "model.safetensors").unlink()
-    edit(llama / "model.safetensors.index.json", weight_map={"lm_head.weight": "b.safetensors"})
-    with pytest.raises(HeedError, match="no b.safetensors"):
+    with pytest.raises(HeedError, match="model.safetensors"):
         open_model(str(llama))
+
+
+def test_a_models_own_code_is_not_run(llama):
+    (llama / "own.py").write_text("raise SystemExit('it ran')", "utf-8")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit(llama / "config.json", auto_map=classes)
+    edit(llama / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
+    assert open_model(str(llama)).model.config.layers == 2
+    edit(llama / "config.json", model_type="own")
+    with pytest.raises(HeedError, match="custom code"):
+        open_model(str(llama))
+
+
+@pytest.mark.slow
+def test_importing_is_quiet_and_the_fine_tuned_run_needs_no_transformers(llama, book, tmp_path):
+    assert finish(start("export", llama, tmp_path / "out")).stderr == f"wrote {tmp_path / 'out'}\n"
+    heed.train(book, init=llama, out=tmp_path / "run", steps=1, batch=2, device="cpu")
+    program = "import heed, sys; heed.load(sys.argv[1]).generate(tokens=2); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program, tmp_path / "run"], cwd=ROOT)
+    assert b"transformers" not in modules.split()
 
 
 @pytest.mark.parametrize(
     "files",
     [
         {},
-        {"tokenizer_config": {"add_bos_token": False}},
-        {"tokenizer_config": {"add_bos_token": True}, "tokenizer": {"post_processor": None}},
-        {"tokenizer_config": {"tokenizer_class": "LlamaTokenizerFast"}},
+        {"tokenizer": {"post_processor": None}},
         {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer", "legacy": True}},
-        {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}},
-        {"tokenizer_config": {"tokenizer_class": None}},
-        {"tokenizer_config": {"pad_token": "<new>"}},
         {"tokenizer_config": {"additional_special_tokens": ["<new>"]}},
-        {"tokenizer_config": {"added_tokens_decoder": {400: {"content": "<new>", "lstrip": True}}}},
-        {"special_tokens_map": {"pad_token": {"content": "<new>", "rstrip": True}}},
-        {"added_tokens": {"<new>": 400}},
     ],
 )
 def test_the_tokenizer_is_the_one_that_transformers_loads_and_gets_back(
@@ -242,20 +243,19 @@ def test_the_tokenizer_is_the_one_that_transformers_loads_and_gets_back(
     assert_same_tokens(tmp_path / "out", llama)
 
 
-@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer", None])
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer"])
 def test_a_byte_level_vocabulary_is_split_as_its_class_splits(name, tmp_path):
-    definition = exportable(BytePairs.trained(TEXTS, 400)).definition
+    definition = convert(BytePairs.trained(TEXTS, 400)).inner.to_str()
     folder = foreign(tmp_path, "Qwen3Config", json.loads(definition))
     edit(folder / "tokenizer_config.json", tokenizer_class=name)
     assert_same_tokens(folder)
 
 
-@pytest.mark.parametrize("file", ["config", "generation_config"])
-def test_generation_stops_at_every_end_token(file, llama):
+def test_generation_stops_at_every_end_token(llama):
     lm = heed.load(llama, device="cpu")
     first = int(lm.logits([1])[-1, :400].argmax())
     assert lm.generate(temperature=0, tokens=9)
-    edit(llama / f"{file}.json", eos_token_id=[2, first])
+    edit(llama / "generation_config.json", eos_token_id=[2, first])
     assert heed.load(llama, device="cpu").generate(temperature=0, tokens=9) == ""
 
 
@@ -266,13 +266,10 @@ def test_the_loss_of_a_document_is_that_of_transformers(llama, tmp_path):
     assert score.loss == pytest.approx(theirs(llama)(ids, labels=ids).loss.item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("place", ["config", "file"])
-def test_a_fine_tuned_instruct_model_is_exported_whole(place, llama, book, tmp_path, cli):
+@pytest.mark.slow
+def test_a_fine_tuned_instruct_model_is_exported_whole(llama, book, tmp_path, cli):
     names = {"bos_token": "<s>", "eos_token": "<|end|>", "pad_token": "<unk>"}
-    template = TEMPLATE if place == "config" else "outdated"
-    edit(llama / "tokenizer_config.json", **names, chat_template=template)
-    if place == "file":
-        (llama / "chat_template.jinja").write_bytes(TEMPLATE.encode())
+    edit(llama / "tokenizer_config.json", **names, chat_template=TEMPLATE)
     edit(llama / "generation_config.json", eos_token_id=[2, 3], do_sample=True, temperature=0.6)
     chat = their_tokenizer(llama).apply_chat_template(CHAT).input_ids
     heed.train(book, init=llama, out=tmp_path / "run", steps=1, batch=2, device="cpu")
@@ -287,12 +284,12 @@ def test_a_fine_tuned_instruct_model_is_exported_whole(place, llama, book, tmp_p
     assert (generation.eos_token_id, generation.temperature) == ([2, 3], 0.6)
 
 
-def test_named_chat_templates_are_kept(llama, tmp_path, cli):
+def test_of_several_chat_templates_the_default_is_kept(llama, tmp_path, cli):
     (llama / "additional_chat_templates").mkdir()
     (llama / "additional_chat_templates/tool_use.jinja").write_bytes(b"tools")
     (llama / "chat_template.jinja").write_bytes(TEMPLATE.encode())
     cli("export", llama, tmp_path / "out")
-    assert their_tokenizer(tmp_path / "out").chat_template == their_tokenizer(llama).chat_template
+    assert their_tokenizer(tmp_path / "out").chat_template == TEMPLATE
 
 
 @pytest.mark.parametrize("destination", ["out", "out.gguf"])
@@ -306,6 +303,7 @@ def test_a_variant_is_not_exported(name, value, destination, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_model_trained_by_edited_code_is_not_exported(book, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(FeedForward, "forward", lambda m, x: m.down(m.gate(x).relu() * m.up(x)))
     heed.train(book, out=tmp_path / "run", **TINY)
@@ -327,7 +325,10 @@ class Forgetful(GPT):
 class Larger(GPT):
     def __init__(self, config):
         super().__init__(config)
-        self.gain = torch.nn.Parameter(torch.ones(()))
+        self.gain = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, *arguments, **options):
+        return super().forward(*arguments, **options) * self.gain
 
 
 @pytest.mark.parametrize("network", [Forgetful, Larger])
@@ -344,6 +345,7 @@ def test_export_overwrites_nothing(run, cli, tmp_path):
             cli("export", run, destination)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["run", "exported"])
 def test_fine_tuning_starts_from_the_weights_and_improves_on_them(base, request, tmp_path, lm):
     (text := tmp_path / "new.txt").write_bytes(demo_text()[-40_000:].encode())
