@@ -1,1 +1,1 @@
-"""What sample.py plugs in: filters, text in and out, the checks on the cache, and --copied."""
+"""What sample.py plugs in: prompts, filters, batches, printing, --verify and --copied."""

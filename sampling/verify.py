@@ -1,6 +1,6 @@
 """Is the cache right? Its logits must equal recomputed ones, up to rounding."""
 
-import math
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -15,37 +15,34 @@ from model.gpt import GPT
 TOLERANCES = {"fp32": 1e-4, "fp16": 0.06, "bf16": 0.5, "int8": 0.5}
 TYPICAL_LOGIT = 16
 SHALLOW = 8  # layers; fp32's tolerance is so close to its rounding that it must grow with more
+DISAGREE = "cached and recomputed logits disagree"
 
 
 @dataclass
 class Comparison:
     """The largest difference over a series of steps."""
 
-    precision: str = "fp32"
-    layers: int = 1
+    precision: str
+    layers: int
+    steps: int = 0
     difference: float = 0.0
-    largest_logit: float = 0.0
+    tolerance: float = 0.0
 
-    def add(self, found: Tensor, expected: Tensor) -> None:
-        gaps = (found - expected).abs().where(found != expected, 0).nan_to_num(math.inf)
-        gap, logit = torch.stack([gaps.max(), expected.nan_to_num(0, 0, 0).abs().max()]).tolist()
-        self.difference = max(self.difference, gap)
-        self.largest_logit = max(self.largest_logit, logit)
-
-    @property
-    def tolerance(self) -> float:
-        depth = max(1, self.layers / SHALLOW) if self.precision == "fp32" else 1
-        return TOLERANCES[self.precision] * depth * max(1, self.largest_logit / TYPICAL_LOGIT)
-
-    def require(self, fault: str = "cached and recomputed logits disagree") -> None:
+    def check(self, found: Tensor, expected: Tensor, fault: str = DISAGREE) -> None:
+        gaps = (found - expected).abs().where(found != expected, 0)  # a network may give -inf
+        difference = gaps.nan_to_num(torch.inf).max().item()
+        largest = expected.nan_to_num(0, 0, 0).abs().max().item()
+        tolerance = TOLERANCES[self.precision] * max(1, largest / TYPICAL_LOGIT)
+        if self.precision == "fp32":
+            tolerance *= max(1, self.layers / SHALLOW)
+        self.steps += 1
+        self.difference = max(self.difference, difference)
+        self.tolerance = max(self.tolerance, tolerance)
         if self.difference > self.tolerance:
             raise HeedError(f"{fault}: {self}")
 
     def __str__(self) -> str:
-        return (
-            f"largest difference {self.difference:.1e}, "
-            f"tolerance {self.tolerance:.1e} in {self.precision}"
-        )
+        return f"largest difference {self.difference:.1e}, tolerance {self.tolerance:.1e}"
 
 
 @torch.no_grad()
@@ -65,14 +62,15 @@ def randomise(model: GPT, seed: int = 0) -> GPT:
 def check_model(model: GPT) -> float:
     """Raise at the first position where the future leaks, or training's logits are not those of
     the formula, which inspection uses, or of the cache."""
-    config, context, generator = model.config, model.config.context, torch.Generator()
-    ids = torch.randint(config.vocab, (1, context), generator=generator).to(model.device)
-    whole, comparison = model(ids)[0], Comparison(layers=config.layers)
+    config = model.config
+    context = config.context
+    ids = torch.randint(config.vocab, (1, context), generator=torch.Generator()).to(model.device)
+    whole = model(ids)[0]
+    comparison = Comparison("fp32", config.layers)
 
     def compare(logits: Tensor, start: int, fault: str) -> None:
         for position, row in enumerate(logits[0], start):
-            comparison.add(row, whole[position])
-            comparison.require(f"{fault} position {position}")
+            comparison.check(row, whole[position], f"{fault} position {position}")
 
     for end in range(1, context):
         changed = torch.cat([ids[:, :end], (ids[:, end:] + 1) % config.vocab], 1)
@@ -85,9 +83,8 @@ def check_model(model: GPT) -> float:
     # Token by token; a prompt and then tokens; and in chunks, as a long text is scored.
     for prompt, size in ((1, 1), (context // 2, 1), (context // 2, 7)):
         cache = Cache(config, 1, context, model.embedding.weight)
-        cuts = list(range(prompt, context, size))
-        for positions in torch.arange(context, device=model.device)[None].tensor_split(cuts, 1):
-            start = int(positions[0, 0])
-            logits = model(ids[:, positions[0]], positions, cache.open(positions, start == 0))
+        for start, end in itertools.pairwise([0, *range(prompt, context, size), context]):
+            positions = torch.arange(start, end, device=model.device)[None]
+            logits = model(ids[:, start:end], positions, cache.open(positions, start == 0))
             compare(logits, start, "the cache differs at")
     return comparison.difference

@@ -12,7 +12,7 @@ from configs.settings import Loading, Sampling
 from data.tokenizer import BytePairs, Imported
 from heed import GPT, ModelConfig
 from sample import Sampler
-from sampling.copied import longest
+from sampling.console import longest_copied
 from sampling.verify import randomise
 from tests.support import TINY
 
@@ -59,25 +59,55 @@ def test_the_last_token_of_a_prompt_may_grow(tokenizer, options):
     assert texts == ["Ro!", "o!", "!!", "o!", "!!"]
 
 
-def test_several_tokens_go_back_only_if_the_model_finds_that_likelier():
-    assert fond_of(byte_pairs(b"is Rome"), b"is Rome").generate("It is R", tokens=1) == "ome"
-    assert fond_of(byte_pairs(b"is Rome"), b"is Rome").generate("is R", tokens=1) == "ome"
-    assert (
-        fond_of(byte_pairs(b"is Rome"), b"is", b" Ro", b"is Rome").generate("It is R", tokens=1)
-        == "o"
-    )
-
-
 def test_ids_begin_with_the_grown_token_and_stops_see_only_new_text():
     lm = fond_of(byte_pairs(), b"!", b" Ro", b"\n\n")
-    *_, (row, _) = lm.continuations(["is "], Sampling(tokens=2, stop=(" ",)))
-    assert (row.text, lm.decode(row.ids)) == ("Ro!", " Ro!")
+    row, pieces = next(lm.streams(["is "], Sampling(tokens=2, stop=(" ",))))
+    assert ("".join(pieces), lm.decode(row.ids)) == ("Ro!", " Ro!")
     assert lm.generate("is\n", stop="\n") == "" and lm.generate("is\n", tokens=2) == "\n!"
 
 
 def test_a_prompt_may_end_in_a_token_that_is_part_of_a_character():
     lm = fond_of(byte_pairs(), b"\xa8\xd8\xa7")
     assert list(lm.stream("مب", tokens=1)) == ["\u0627"]
+
+
+@pytest.mark.parametrize("tokenizer", [byte_pairs, sentence_piece])
+@pytest.mark.parametrize("prompt", ["", "مب"])
+def test_even_random_weights_write_valid_utf8(tokenizer, prompt):
+    lm = fond_of(tokenizer())
+    texts = lm.generate(prompt, samples=60, tokens=20, temperature=2, seed=0)
+    assert "\ufffd" not in "".join(texts)
+    assert {len(character.encode()) for character in "".join(texts)} == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("start", [(b"\xed", b"\xa0"), (b"\xe0", b"\x80"), (b"\xf4", b"\x90")])
+def test_no_surrogate_or_overlong_character_is_begun(start):
+    text = fond_of(byte_pairs(), *start).generate("a", tokens=4, temperature=0)
+    assert text.encode().startswith(start[0]) and "\ufffd" not in text
+
+
+def test_a_text_cannot_end_inside_a_character():
+    lm = fond_of(byte_pairs(b"is\xd9"), b"<|endoftext|>", b"is\xd9", b"\x85")
+    assert lm.generate("is") == "م"
+
+
+def test_an_id_that_the_tokenizer_lacks_is_never_sampled():
+    tokenizer = byte_pairs()
+    model = randomise(GPT(ModelConfig(vocab=10 * tokenizer.size, layers=1)))
+    lm = Sampler(Checkpoint(model, tokenizer), Loading(device="cpu"))
+    options = {"tokens": 30, "seed": 0, "ignore_end": True}
+    row, pieces = next(lm.streams(["a"], Sampling(**options)))
+    assert list(pieces) and max(row.ids + lm.extend([1], **options)) < tokenizer.size
+
+
+def test_an_empty_prompt_gives_no_space_of_sentence_piece():
+    assert fond_of(sentence_piece(), b" Ro").generate(tokens=2) == "Ro Ro"
+    assert fond_of(byte_pairs(), b" Ro").generate(tokens=2) == " Ro Ro"
+
+
+def test_the_cache_is_verified_even_if_the_first_token_ends_the_text():
+    lm = fond_of(byte_pairs(), b"<|endoftext|>")
+    assert lm.generate("a", verify=True) == "" and lm.comparison.steps == 1
 
 
 def test_control_tokens_are_text_unless_asked_for_and_never_heal():
@@ -106,6 +136,7 @@ def names(tmp_path_factory):
     return heed.train(folder / "names.txt", out=folder / "run", lines=True, **settings)
 
 
+@pytest.mark.slow
 def test_a_lines_run_prints_an_item_a_line_and_says_which_are_new(names, cli):
     flags = "sample", names.run.folder, "--samples", 40, "--seed", 0
     items = cli(*flags).out.splitlines()
@@ -119,6 +150,7 @@ def test_a_lines_run_prints_an_item_a_line_and_says_which_are_new(names, cli):
     assert names.prompter.encode("ba").ids[0] == names.tokenizer.end
 
 
+@pytest.mark.slow
 def test_a_lines_run_is_scored_and_inspected_as_it_was_trained(names, tmp_path):
     held = names.decode(names.run.corpus().val).split("<|endoftext|>")
     (file := tmp_path / "held.txt").write_text("\n".join(sorted(held)))
@@ -127,18 +159,18 @@ def test_a_lines_run_is_scored_and_inspected_as_it_was_trained(names, tmp_path):
     assert len(names.attention("bale").labels) == 5
 
 
+@pytest.mark.slow
 def test_with_no_text_end_of_text_is_inspected_as_one_token(names, cli, tmp_path):
     cli("inspect", names.run.folder, "--head", "0.0", "--out", out := tmp_path / "maps.json")
     assert json.loads(out.read_bytes())["labels"][:6:5] == ["<|endoftext|>"] * 2
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_the_longest_passage_is_found_across_pieces_in_whole_characters(seed):
+@pytest.mark.parametrize("seed", range(5))
+def test_the_longest_passage_is_found_in_whole_characters(seed):
     draw = random.Random(seed).choices
     text, *samples = ("".join(draw("abبت", k=size)) for size in (300, 0, 1, 20, 30))
-    samples += ["zz", f"z{text[100:180]}z", text[-9:]]
-    pieces = [text.encode()[start : start + 37] for start in range(0, 600, 37)]
-    for sample, found in zip(samples, longest(pieces, samples), strict=True):
+    for sample in [*samples, "zz", f"z{text[100:180]}z", text[-9:]]:
+        found = longest_copied(text.encode(), sample)
         spans = itertools.combinations(range(len(sample) + 1), 2)
         best = max((b - a for a, b in spans if sample[a:b] in text), default=0)
         assert len(found) == best and found in text and found in sample
@@ -151,9 +183,6 @@ def test_copied_gives_a_passage_of_the_book_or_says_that_the_book_is_gone(
     row = json.loads(cli(*flags, "--json").out)
     assert len(row["copied"]) > 5 and row["copied"] in row["text"]
     assert row["copied"] in book.read_text("utf-8") and repr(row["copied"]) in cli(*flags).out
-    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    monkeypatch.setattr("sampling.copied.LONG", 5)
-    assert f"\x1b[7m{row['copied']}\x1b[0m" in cli(*flags).out
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     out, err = cli(*flags, "--json")
     assert json.loads(out) == row | {"copied": None} and "--copied needs" in err

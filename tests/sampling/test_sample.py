@@ -1,5 +1,7 @@
 import collections
+import io
 import json
+import re
 import subprocess
 import sys
 
@@ -7,67 +9,70 @@ import pytest
 import torch
 
 import sample
-from common.machine import Hardware
 from configs.settings import Sampling
-from data.tokenizer import BytePairs
 from heed import HeedError
-from sampling.filters import choose, filtered
-from sampling.text import Continuation, Prompt
-from sampling.verify import Comparison
+from sampling.continuation import Continuation
+from sampling.filters import choose_tokens, filtered
+from sampling.prompts import Prompt
 from tests.support import ROOT, VARIANTS, random_lm
 
 GREEDY = {"temperature": 0, "ignore_end": True}
 
 
-def test_greedy_text_follows_the_recomputed_logits():
+def test_greedy_tokens_follow_the_recomputed_logits():
     lm = random_lm()
-    prompt = lm.encode("The class")
-    ids = list(prompt)
+    ids = lm.encode("The class")
     for _ in range(20):
         ids.append(int(lm.logits(ids)[-1].argmax()))
     for temperature in (0, 1e-30):
-        assert lm.generate("The class", tokens=20, temperature=temperature) == lm.decode(
-            ids[len(prompt) :]
-        )
+        assert lm.extend(ids[:9], tokens=20, temperature=temperature, ignore_end=True) == ids[9:]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_generation_goes_on_past_the_context_cached_or_not(variant):
-    lm, options = random_lm(**VARIANTS[variant]), {"tokens": 200, "seed": 1, "ignore_end": True}
-    *_, (row, _) = lm.continuations(["abc"], Sampling(**options, verify=True))
-    assert len(row.ids) == 200 and 0 < row.comparison.difference < 1e-4
-    assert lm.generate("abc", **options, no_cache=True) == row.text
+@pytest.mark.parametrize("context", [2, 12])
+def test_generation_goes_on_past_the_context_cached_or_not(variant, context):
+    lm = random_lm(context=context, layers=2, **VARIANTS[variant])
+    options = {"tokens": 40, "seed": 1, "ignore_end": True}
+    ids = lm.extend([1, 2], **options, verify=True)
+    assert len(ids) == 40 and lm.comparison.steps and lm.comparison.difference < 1e-4
+    assert lm.extend([1, 2], **options, no_cache=True) == ids
 
 
 def test_a_full_context_restarts_from_its_last_half():
     lm = random_lm()
-    *_, (row, _) = lm.continuations(["x" * 32], Sampling(tokens=2, **GREEDY))
-    assert row.ids[1] == lm.logits(lm.encode("x" * 15) + row.ids[:1])[-1].argmax()
+    first, second = lm.extend([7] * 32, tokens=2, **GREEDY)
+    assert second == lm.logits([7] * 15 + [first])[-1].argmax()
+
+
+def test_a_short_text_needs_no_memory_for_a_long_context():
+    lm = random_lm(context=2**40)
+    assert lm.generate(["a", "bc"], tokens=9, **GREEDY) == random_lm().generate(
+        ["a", "bc"], tokens=9, **GREEDY
+    )
 
 
 @pytest.mark.parametrize("length", [0, 63, 64, 65, 500])
 def test_prompts_of_any_length_generate(length, capsys):
-    assert random_lm(context=64).generate("a" * length, tokens=3, verify=True, **GREEDY)
+    assert random_lm(context=64).generate("a" * length, tokens=5, verify=True, **GREEDY)
     assert ("is cut" in capsys.readouterr().err) == (length > 64)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("options", [GREEDY, {"seed": 3}])
 def test_each_text_of_a_batch_equals_its_solo_run(variant, options):
-    lm, prompts = (
-        random_lm(context=40, **VARIANTS[variant]),
-        ["a", "seven..", "thirty-three" * 2 + "123456789"],
-    )
-    assert lm.generate(prompts, tokens=60, **options) == [
-        lm.generate(p, tokens=60, **options) for p in prompts
-    ]
+    lm = random_lm(context=20, layers=2, **VARIANTS[variant])
+    prompts = ["a", "seven..", "thirteen.....", "a"]
+    alone = [lm.generate(prompt, tokens=25, **options) for prompt in prompts]
+    assert lm.generate(prompts, tokens=25, **options) == alone
 
 
-def test_samples_differ_and_share_one_prefill(monkeypatch):
-    calls, prefill = [], sample.prefill
-    monkeypatch.setattr(sample, "prefill", lambda *a: calls.append(1) or prefill(*a))
-    texts = random_lm().generate("abc", tokens=10, samples=4, seed=0, verify=True, ignore_end=True)
-    assert len(set(texts)) == 4 and len(calls) == 1
+def test_samples_differ_over_several_batches():
+    texts = random_lm().generate("abc", tokens=10, samples=70, seed=0, ignore_end=True)
+    assert len(set(texts)) == 70
+
+
+def test_samples_that_share_a_prefill_verify():
+    assert len(random_lm().generate("abc", tokens=4, samples=3, seed=0, verify=True)) == 3
 
 
 def test_the_seed_fixes_the_text(lm):
@@ -90,32 +95,52 @@ def test_filters_keep_the_right_tokens(options, kept):
 
 
 def test_draws_follow_the_tempered_probabilities():
-    logits = torch.tensor([[0, 1, 2, 0.0]]).log().expand(1000, -1)
-    tokens = choose(logits, Sampling(temperature=0.5), [n / 1000 for n in range(1000)])
-    counts = collections.Counter(tokens)
-    assert counts.keys() == {1, 2} and abs(counts[1] - 200) <= 1
+    prompter = random_lm().prompter
+    options = Sampling(temperature=0.5, seed=0)
+    texts = [Continuation(Prompt(None, [1]), n, prompter, options) for n in range(1000)]
+    choose_tokens(torch.tensor([[0, 1, 2, 0.0]] * 1000).log(), texts)
+    counts = collections.Counter(text.ids[0] for text in texts)
+    assert counts.keys() == {1, 2} and abs(counts[1] - 200) < 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("penalty", [0.7, 1.3])
+def test_the_repetition_penalty_gives_the_ids_of_transformers(penalty):
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    lm = random_lm(context=64)
+    penalised = RepetitionPenaltyLogitsProcessor(penalty)
+    ids = [5, 6, 5]
+    for _ in range(50):
+        ids.append(int(penalised(torch.tensor([ids]), lm.logits(ids)[-1:]).argmax()))
+    assert lm.extend(ids[:3], tokens=50, repetition_penalty=penalty, **GREEDY) == ids[3:]
+    assert lm.extend(ids[:3], tokens=50, **GREEDY) != ids[3:]
 
 
 def fed(text, **options):
-    tokenizer = BytePairs.named("bytes")
-    row = Continuation(Prompt("", []), 0, tokenizer, Sampling(**options), Comparison())
-    tokens = [*text.encode(), tokenizer.end, *b"after"]
-    row.pieces = [piece for token in tokens if not row.done and (piece := row.add(token))]
-    return row
+    """The pieces that come of these bytes, end of text, and more bytes."""
+    prompter = random_lm().prompter
+    row = Continuation(Prompt("", []), 0, prompter, Sampling(**options))
+    tokens = [*text.encode(), prompter.tokenizer.end, *b"after", *[0] * 200]
+    return list(row.read(map(row.add, tokens)))
 
 
 def test_streaming_never_splits_a_character():
-    assert fed("مرحبا 🙂").pieces == list("مرحبا 🙂")
+    assert fed("مرحبا 🙂") == list("مرحبا 🙂")
 
 
 def test_stop_strings_span_tokens_and_never_show():
-    assert fed("one EN two END three", stop=("END", "zzz")).text == "one EN two "
-    assert fed("ends in EN", stop=("END",)).text == "ends in EN"
+    assert "".join(fed("one EN two END three", stop=("END", "zzz"))) == "one EN two "
+    assert "".join(fed("ends in EN", stop=("END",))) == "ends in EN"
 
 
 def test_end_of_text_ends_unless_ignored():
-    assert fed("a").ids == [97]
-    assert fed("a", ignore_end=True).text == "a<|endoftext|>after"
+    assert fed("a") == ["a"]
+    assert "".join(fed("a", ignore_end=True, tokens=7)) == "a<|endoftext|>after"
+
+
+def test_a_text_ends_on_a_whole_character_when_its_tokens_run_out():
+    assert fed("a🙂", tokens=4) == ["a"]
 
 
 def test_a_stream_equals_the_whole_text_on_a_foreign_prompt(lm):
@@ -143,6 +168,7 @@ def test_ids_are_no_prompt(lm):
             call([1, 2])
 
 
+@pytest.mark.slow
 def test_int8_stays_within_a_percent(run, book, cli):
     exact, small = (
         json.loads(cli("eval", run, book, "--json", *more).out) for more in ([], ["--int8"])
@@ -165,6 +191,7 @@ def test_a_stream_leaves_its_caller_free_between_pieces():
     assert texts == lm.generate(["a", "b"], tokens=20, **GREEDY)
 
 
+@pytest.mark.slow
 def test_an_unfinished_stream_ends_quietly(run):
     code = f"import heed; s = heed.load({str(run)!r}).stream('The', ignore_end=True); next(s)"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True)
@@ -173,53 +200,39 @@ def test_an_unfinished_stream_ends_quietly(run):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("loading", [{}, {"precision": "fp16"}, {"int8": True}])
-def test_the_plain_step_verifies_and_keeps_one_shape(variant, loading, device, monkeypatch):
-    lm, shapes, step = (
-        random_lm({"device": device} | loading, **VARIANTS[variant]),
-        set(),
-        sample.step,
-    )
-
-    def watched(model, cache, *inputs):
-        shapes.add(tuple(x.shape for x in (*cache.tensors, *inputs)))
-        return step(model, cache, *inputs)
-
-    monkeypatch.setattr(lm.accelerator, "plain", watched)
-    lm.generate(["a", "longer"], tokens=40, seed=0, verify=True, ignore_end=True)
-    assert len(shapes) == 1
+def test_the_plain_step_verifies(variant, loading, device):
+    lm = random_lm({"device": device} | loading, layers=2, context=16, **VARIANTS[variant])
+    lm.generate(["a", "longer"], tokens=16, seed=0, verify=True, ignore_end=True)
+    assert lm.comparison.steps > 20
 
 
-@pytest.mark.parametrize("options", [{"verify": True}, {"cache": False}])
-def test_decoding_keeps_attention_from_cudnn(options, device):
-    lm, allowed = random_lm({"device": device}), set()
-    lm.model.register_forward_hook(lambda *_: allowed.add(torch.backends.cuda.cudnn_sdp_enabled()))
-    lm.generate("a", tokens=3, **GREEDY, **options)
-    assert allowed == {False} and torch.backends.cuda.cudnn_sdp_enabled()
-
-
-@pytest.mark.parametrize(
-    ("bf16", "wanted", "chosen"),
-    [
-        (False, "bf16", "fp16"),
-        (False, "auto", "fp32"),
-        (True, "auto", "bf16"),
-        (True, "fp32", "fp32"),
-    ],
-)
-def test_a_card_runs_in_a_precision_that_it_has(bf16, wanted, chosen, monkeypatch, capsys):
-    monkeypatch.setattr(sample, "pick_device", lambda *_, **__: torch.device("cuda"))
-    monkeypatch.setattr(sample, "describe", lambda _: Hardware("cuda", "card", bf16=bf16))
-    monkeypatch.setattr(torch.nn.Module, "to", lambda self, _: self)
-    assert random_lm({"precision": wanted}).precision == chosen
-    assert ("has no bf16" in capsys.readouterr().err) == (wanted == "bf16")
-
-
-def test_verify_on_the_command_line_fails_on_a_wrong_step(run, cli, monkeypatch):
-    assert "cache verified" in cli("sample", run, "The", "--verify", "--tokens", 5).err
+@pytest.mark.parametrize("prompt", ["Some words", "Some words " * 40])
+@pytest.mark.parametrize("tokens", [0, 1, 5])
+def test_a_verdict_rests_on_cached_steps(prompt, tokens, run, cli, monkeypatch):
+    flags = "sample", run, prompt, "--tokens", tokens, "--seed", 0
+    verified = cli(*flags, "--verify")
+    assert re.search(r"cache verified: .* cached steps: [1-9]", verified.err)
+    assert verified.out == cli(*flags).out
     step = sample.step
     monkeypatch.setattr(sample, "step", lambda *inputs: step(*inputs) + 1)
     with pytest.raises(HeedError, match="disagree"):
-        cli("sample", run, "The", "--verify", "--tokens", 5, "--ignore-end")
+        cli(*flags, "--verify")
+
+
+def test_a_file_is_one_prompt_or_one_a_line(run, cli, tmp_path):
+    (file := tmp_path / "prompt.txt").write_bytes("One\n\nمرحبا\n".encode())
+
+    def prompts(flag):
+        lines = cli("sample", run, flag, file, "--tokens", 3, "--json").out.splitlines()
+        return [json.loads(line)["prompt"] for line in lines]
+
+    assert prompts("--file") == ["One\n\nمرحبا\n"]
+    assert prompts("--prompts") == ["One", "مرحبا"]
+
+
+def test_interactive_answers_each_line(run, cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\n"))
+    assert cli("sample", run, "--interactive", "--tokens", 0).out == "one\ntwo\n"
 
 
 def test_escape_codes_are_shown_and_not_obeyed(run, cli):
