@@ -11,16 +11,21 @@ from configs.settings import Inspecting, Loading
 from data.readers import read_utf8
 from inspection import tables
 from inspection.heads import find_head, uniform_scores
-from inspection.report import FIGURES, NUMBERS, checked_path, is_model_file, save_numbers
+from inspection.report import NUMBERS, PICTURES, Report, checked_path, save_numbers
 from language_model import LanguageModel
+
+PREVIEW = 24  # tokens of the reference text that are shown when the user gives none
 
 
 def inspect_text(lm: LanguageModel, ids: list[int], options: Inspecting, out: Path | None) -> None:
-    head = None if options.head is None else find_head(options.head, lm.model.config, lm.heads)
-    one_layer = head and not (out and out.suffix.lower() == ".html")
-    maps = lm.report(ids, [head[0]] if head and one_layer else range(lm.model.config.layers))
+    head = layer = None
+    if options.head is not None:
+        head = find_head(options.head, lm.model.config, lm.heads)
+        if not (out and out.suffix.lower() == ".html"):  # the page shows the other layers too
+            layer = head[0]
+    maps = Report(lm, ids, layer)
     if options.link:
-        tables.show_links([link for link in maps.link(*options.link) if head in (None, link[:2])])
+        tables.show_links(maps.link(*options.link), head)
     if options.words:
         maps = maps.words()
     if out:
@@ -30,15 +35,14 @@ def inspect_text(lm: LanguageModel, ids: list[int], options: Inspecting, out: Pa
 
 
 def inspect_heads(lm: LanguageModel, out: Path | None) -> None:
-    notice(f"sink and entropy are measured on {lm.reference[1]}")
     if out:
         return save_numbers(lm.heads(), out, lm.name, lm.step)
     tables.show_heads(lm.heads(), uniform_scores(lm.model.config, lm.counts, lm.reference[0]))
 
 
 def inspect_ablation(lm: LanguageModel, text: str | None, generate: int, out: Path | None) -> None:
-    if text is None:
-        notice(f"no TEXT given: ablating on {lm.reference[1]}")
+    if out and out.suffix.lower() in PICTURES:
+        raise HeedError("--ablate saves only as .json or .npz")
     loss, changes = lm.ablate(text, generate)
     if out:
         return save_numbers({"loss": loss, "changes": changes}, out, lm.name, lm.step)
@@ -58,29 +62,29 @@ def inspect_history(lm: LanguageModel, out: Path | None) -> None:
 
 
 def main(run: str, options: Inspecting, loading: Loading) -> None:
-    file = None if options.file is None else Path(options.file).expanduser()
-    inputs = filter(is_model_file, Path(run).expanduser().glob("*"))
-    out = (
-        None if options.out is None else checked_path(options.out, [*inputs, *filter(None, [file])])
-    )
-    suffix = out.suffix.lower() if out else None
-    if options.ablate and out and suffix not in NUMBERS:
-        raise HeedError("--ablate saves only as .json or .npz")
-    text = read_utf8(file) if file else options.text
-    if text is None and options.generate is not None:
-        text = ""
+    out = None if options.out is None else checked_path(options.out)
+    suffix = out and out.suffix.lower()
+    text = options.text
+    if options.file is not None:
+        file = Path(options.file).expanduser()
+        text = read_utf8(file)
+        if out and out.exists() and out.samefile(file):
+            raise HeedError(f"cannot save {out}: it is the input; choose another name")
+    generate = options.generate or 0
+    if generate:
+        text = text or ""
     lm = LanguageModel(open_model(run, loading.step, context=loading.context), loading)
+    if text is None and not options.history:
+        notice(f"no TEXT given: using {lm.reference[1]}")
 
     if options.ablate:
-        inspect_ablation(lm, text, options.generate or 0, out)
+        inspect_ablation(lm, text, generate, out)
     elif options.history and suffix != ".html":  # the page has the history in it
         inspect_history(lm, out)
     elif text is not None:
-        inspect_text(lm, lm.inspected_ids(text, options.generate or 0), options, out)
-    elif options.head or options.words or options.link or suffix in (".html", *FIGURES):
-        ids, source = lm.reference
-        notice(f"no TEXT given: showing the start of {source}")
-        inspect_text(lm, ids[: min(24, lm.context)].tolist(), options, out)
+        inspect_text(lm, lm.inspected(text, generate), options, out)
+    elif options.head or options.words or options.link or suffix in PICTURES:
+        inspect_text(lm, lm.reference[0][: min(PREVIEW, lm.context)], options, out)
     else:
         inspect_heads(lm, out)
     if out:

@@ -12,7 +12,6 @@ function buildThumbnails() {
     button.classList.toggle("first", !isPartial() && place(head)[1] === 0);
     return Object.assign(button, { value: head, onclick: () => select({ head }) });
   }));
-  $("notes").textContent = data.notes.join(" ");
 }
 
 function paintThumbnails() {

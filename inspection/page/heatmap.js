@@ -26,7 +26,8 @@ function frame() {
   const width = $("map").clientWidth, c = $("map").getContext("2d");
   c.font = font(12);
   units().widest ??= Math.max(24, ...units().labels.map((text) => c.measureText(text).width));
-  const margin = Math.round(Math.min(units().widest + 24, 0.3 * width)), side = width - margin - 8;
+  const margin = Math.round(Math.min(units().widest + 24, 0.3 * width));
+  const side = Math.max(1, width - margin - 8); // a hidden page has no width
   return { x: data.rightToLeft ? 8 : margin, y: margin, side, pitch: side / view()[2] };
 }
 
@@ -113,10 +114,11 @@ function describeCell() {
   $("readout").textContent = `${name(query)} reads ${name(key)}: ${value}`;
 }
 
-// The view, `factor` times closer. `down` and `across` say which point of it stays in place.
+// The view, `factor` times closer. `down` and `across` say where the cell is that stays in place.
 function closer(factor, down = 0.5, across = 0.5) {
   const [top, left, before] = view(), size = Math.max(4, (factor > 1 ? Math.floor : Math.ceil)(before / factor));
-  return zoomed(top + (before - size) * down, left + (before - size) * across, size);
+  const shift = (share) => Math.floor(before * share) - Math.floor(size * share);
+  return zoomed(top + shift(down), left + shift(across), size);
 }
 
 // The view, moved as little as will show a cell.
@@ -162,11 +164,13 @@ function listenToMap() {
     if (dragged || !cell) return;
     const [query, key] = [cell.query, cell.key].map((unit) => units().spans[unit][1]);
     select({ cell: [query, key], token: query });
+    reveal();
   };
   map.onwheel = (event) => {
     const { down, across, cell } = locate(event);
     if (!cell || (event.deltaY >= 0 && !state.zoom)) return; // let the page scroll
     event.preventDefault();
     glide({ zoom: closer(event.deltaY < 0 ? 1.25 : 0.8, down, across) });
+    point(locate(event).cell); // at the map's edge, another cell may have come under the pointer
   };
 }

@@ -35,13 +35,14 @@ function pressButtons() {
 function reveal() {
   revealHead();
   for (const [first] of link().reverse()) revealToken(first);
+  if (state.cell) revealToken(state.cell[1]);
   if (state.token !== null) revealToken(state.token);
 }
 
 function showWords(words) {
   if (words === state.words) return;
   point();
-  select({ words, zoom: null });
+  select({ words });
   reveal();
 }
 
@@ -100,5 +101,10 @@ addEventListener("DOMContentLoaded", async () => {
   onresize = darkMode.onchange = render;
   onhashchange = openAddress;
   openAddress();
+  // A notebook may load the page while it is hidden, and give it room later.
+  new ResizeObserver(() => {
+    render();
+    reveal();
+  }).observe($("map"));
   document.body.dataset.ready = Math.round(performance.now());
 });

@@ -1,5 +1,5 @@
 // The whole view, and its form as an address: #step=40&head=1.2&words&picked=7,1-2&cell=7,1&zoom=0,0,8
-// Tokens are counted in pieces, so that a selection outlives a switch to words. Zoom is in units.
+// Tokens are counted in pieces, so that a selection and a zoom outlive a switch to words.
 
 const state = {
   snapshot: 0, // an index into data.snapshots
@@ -15,7 +15,24 @@ const state = {
 const hover = { query: null, key: null, step: null };
 
 const focusedUnit = () => hover.query ?? (state.token === null ? null : unitOf(state.token));
-const view = () => state.zoom ?? [0, 0, count()];
+
+// The nearest square of units that lies inside the map.
+function fitted(top, left, size) {
+  size = Math.min(Math.max(4, size), count());
+  const inside = (start) => clamp(Math.round(start), 0, count() - size);
+  return [inside(top), inside(left), size];
+}
+
+// The zoom in units, and back again. No zoom shows the whole map.
+function view() {
+  const [top, left, size] = state.zoom ?? [0, 0, data.wordOfPiece.length];
+  return fitted(unitOf(top), unitOf(left), unitOf(top + size - 1) - unitOf(top) + 1);
+}
+
+function zoomed(...square) {
+  const [top, left, size] = fitted(...square), { spans } = units(), [first] = spans[top];
+  return size < count() ? [first, spans[left][0], spans[top + size - 1][1] - first + 1] : null;
+}
 
 // The picked spans as whole units, the later first: only that one can read the other.
 function link() {
@@ -36,7 +53,12 @@ function address() {
 function readAddress() {
   const start = new URLSearchParams(data.start);
   const fields = location.hash ? new URLSearchParams(location.hash.slice(1)) : start;
-  const indexIn = (values, name) => values.indexOf((values.includes(fields.get(name)) ? fields : start).get(name));
+  const notices = [data.note];
+  const indexIn = (values, name) => {
+    const asked = fields.get(name) ?? start.get(name), shown = values.includes(asked) ? asked : start.get(name);
+    if (shown !== asked) notices.unshift(`This page has no ${name} ${isolated(asked)}, so it opened at ${name} ${shown}.`);
+    return values.indexOf(shown);
+  };
   const numbers = (text, most, separator = ",") => {
     const parts = (text ?? "").split(separator);
     return parts.every((part) => /^\d+$/.test(part) && part <= most) ? parts.map(Number) : [];
@@ -44,30 +66,28 @@ function readAddress() {
   const last = data.wordOfPiece.length - 1;
   state.snapshot = Math.max(0, indexIn(data.snapshots.map(({ step }) => `${step}`), "step"));
   state.head = indexIn(data.heads, "head");
+  $("notice").textContent = notices.join(" ").trim();
   state.words = fields.has("words");
   state.surprise = fields.has("surprise");
   const ends = (fields.get("picked") ?? "").split(",", 2).map((span) => numbers(span, last, "-"));
   state.picked = ends.filter((span) => span.length).map((span) => [Math.min(...span), Math.max(...span)]);
-  const cell = numbers(fields.get("cell"), last), zoom = numbers(fields.get("zoom"), count());
+  const cell = numbers(fields.get("cell"), last), zoom = numbers(fields.get("zoom"), last);
   state.cell = cell.length === 2 ? cell : null;
-  state.zoom = zoom.length === 3 ? zoomed(...zoom) : null;
+  state.zoom = zoom[2] && zoom[0] + zoom[2] <= last + 1 ? zoom : null;
   state.token = numbers(fields.get("token"), last)[0] ?? state.cell?.[0] ?? link()[0]?.[1] ?? null;
-}
-
-// A view that lies inside the map, or null for all of it.
-function zoomed(top, left, size) {
-  size = Math.max(4, size);
-  const inside = (start) => clamp(Math.round(start), 0, count() - size);
-  return size < count() ? [inside(top), inside(left), size] : null;
 }
 
 // A selection is a new entry in the browser's history; a mere adjustment amends the present one.
 const select = (changes) => change(changes, "pushState");
 const adjust = (changes) => change(changes, "replaceState");
 
-function change(changes, method) {
+function show(changes) {
   Object.assign(state, changes);
   render();
+}
+
+function change(changes, method) {
+  show(changes);
   // A notebook's frame has no address, and the notebook's history is not ours.
   if (window !== top || address() === location.hash) return;
   try {
@@ -78,8 +98,7 @@ function change(changes, method) {
 // Browsers limit how often the address may change, so a drag writes it only once it rests.
 let resting;
 function glide(changes) {
-  Object.assign(state, changes);
-  render();
+  show(changes);
   clearTimeout(resting);
   resting = setTimeout(adjust, 150, {});
 }

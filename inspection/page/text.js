@@ -45,14 +45,14 @@ function describeToken() {
     $("token").textContent = `Position ${unit}: ${label(unit)} ${cost(unit)}.${next}`;
     const span = units().spans[unit];
     for (const key of reading(state.head, span, unitOf).strongest.slice(0, ROWS)) {
-      reads.push([`${label(key.unit)} (${key.unit})`, key.weight.toFixed(2)]);
+      reads.push([`${label(key.unit)} (${key.unit})`, key.weight.toFixed(3)]);
     }
     for (const [text, chance] of snapshot().likeliest[span[1]]) {
       likeliest.push([isolated(text), `${(100 * chance).toFixed(1)}%`]);
     }
   }
   const padded = (rows) => Array.from({ length: ROWS }, (_, i) => rows[i] ?? ["", ""]); // so that nothing jumps
-  fillTable($("reads"), ["Reads most", ""], padded(reads));
+  fillTable($("reads"), [`Head ${data.heads[state.head]} reads most`, ""], padded(reads));
   fillTable($("likeliest"), ["Likeliest next", ""], padded(likeliest));
   const scale = state.surprise ? `The tint is surprise, from 0 to ${MOST_BITS} bits. ` : "";
   $("prompt").textContent = scale + (state.picked.length === 1

@@ -67,7 +67,8 @@ function listenToTraining() {
   const slider = $("step"), chart = $("history");
   slider.max = data.snapshots.length - 1;
   $("slider").hidden = $("step-keys").hidden = data.snapshots.length < 2;
-  slider.oninput = () => select({ snapshot: Number(slider.value) });
+  slider.oninput = () => show({ snapshot: Number(slider.value) });
+  slider.onchange = () => select({}); // once the drag ends, so that it is one entry in the history
   $("training").hidden = !data.history;
   const stepAt = (event) => ((event.offsetX - PLOT.left) / plotWidth()) * lastStep();
   chart.onpointermove = (event) => point({ step: stepAt(event) });

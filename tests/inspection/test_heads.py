@@ -7,8 +7,10 @@ from torch import nn
 
 from checkpoints.run import Run
 from heed import GPT, HeedError, ModelConfig
-from inspection.heads import History, ablations, find_head, head_scores, role, uniform_scores
+from inspection.figures import history_plot
+from inspection.heads import ROLES, History, ablations, find_head, head_scores, role, uniform_scores
 from sampling.verify import randomise
+from tests.support import VARIANTS
 
 VOCAB, PAIRS = 24, 16  # pairs of each head's dimensions that carry position
 
@@ -49,7 +51,7 @@ def induction_circuit():
 
 def test_the_detectors_find_a_planted_circuit():
     scores = head_scores(induction_circuit(), torch.ones(VOCAB), torch.randint(VOCAB, (48,)))
-    roles = [role(scores, layer, head) for layer in range(2) for head in range(2)]
+    roles = [role(scores, (layer, head)) for layer in range(2) for head in range(2)]
     assert roles == ["previous-token", "duplicate", "induction", "dead"]
     assert scores["induction"][1, 0] > 0.9
 
@@ -69,29 +71,31 @@ def test_a_head_that_weighs_keys_alike_scores_the_printed_baseline():
     gpt.blocks[1].attention.query_key_value.weight[:16] = 0
     scores = head_scores(gpt, counts, text)
     for name, expected in uniform_scores(config, counts, text).items():
-        assert scores[name][1, 0].item() == pytest.approx(expected, abs=1e-5)
+        assert scores[name][1, 0].item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("context", [2, 3, 8, 2**24])
+def test_heads_are_scored_at_any_context(context, variant):
+    gpt = randomise(GPT(ModelConfig(context=context, **VARIANTS[variant])))
+    scores = head_scores(gpt, torch.ones(256), torch.arange(200))
+    assert all(score.isfinite().all() and score.any() for score in scores.values())
 
 
 def test_a_head_has_formed_once_it_stays_above_the_cut_off():
-    scores = torch.tensor([[0.0, 0.5], [0.5, 0.5], [0.1, 0.5], [0.6, 0.5], [0.7, 0.1]])[:, None]
-    assert History([0, 10, 20, 30, 40], {"induction": scores}, []).formed("induction") == [
-        (30, "0.0")
-    ]
+    scores = {0: [0.0, 0.5], 10: [0.5, 0.5], 20: [0.1, 0.5], 30: [0.6, 0.5], 40: [0.7, 0.1]}
+    lines = [{"step": step, "heads": dict.fromkeys(ROLES, [scores[step]])} for step in scores]
+    assert History(lines).formed("induction") == [(30, "0.0")]
+    assert not history_plot(History(lines)).axes[0].lines[0].get_xydata().size  # not yet validated
 
 
 def test_a_role_names_its_best_head(capsys):
     gpt = induction_circuit()
     scores = head_scores(gpt, torch.ones(VOCAB), torch.arange(VOCAB))
-    names = ("previous-token", "induction", "1.1")
-    assert [find_head(name, gpt.config, lambda: scores) for name in names] == [
-        (0, 0),
-        (1, 0),
-        (1, 1),
-    ]
-    assert "no head" not in capsys.readouterr().err
-    find_head("sink", gpt.config, lambda: scores | {"sink": scores["sink"] / 10})
-    assert "no head reaches 0.4" in capsys.readouterr().err
-    with pytest.raises(HeedError, match="or one of previous-token"):
+    for name, head in {"previous-token": (0, 0), "induction": (1, 0), "1.1": (1, 1)}.items():
+        assert find_head(name, gpt.config, lambda: scores) == head
+    assert f"takes 0.4: 1.0 ({scores['induction'][1, 0]:.2f})" in capsys.readouterr().err
+    with pytest.raises(HeedError, match="0.0 to 1.1, or previous-token"):
         find_head("clever", gpt.config, lambda: scores)
 
 
@@ -113,9 +117,10 @@ def test_a_network_with_other_layers_can_be_scored():
     gpt.blocks[0], gpt.blocks[1] = Wrapped(gpt.blocks[0]), Skip()
     scores = head_scores(gpt, *probes)
     assert all(torch.equal(scores[name][0], whole[name][0]) for name in whole)
-    assert role(scores, 1, 0) == "dead"
+    assert role(scores, (1, 0)) == "dead"
 
 
+@pytest.mark.slow
 def test_one_line_names_the_heads_nearest_to_a_role(run, cli):
     for flags in (["--step", 0], ["--history"]):
         out = cli("inspect", run, *flags).out
@@ -123,6 +128,7 @@ def test_one_line_names_the_heads_nearest_to_a_role(run, cli):
         assert "induction" in out.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_without_its_corpus_a_run_is_measured_on_its_own_sample(run, cli, monkeypatch):
     assert "the held-out text" in cli("inspect", run).err
     monkeypatch.setattr(Run, "corpus", lambda self: None)

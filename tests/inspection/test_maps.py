@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import heed
 import inspection.report
 from heed import HeedError, attention
-from inspection.figures import grid, heatmap, link_lines
+from inspection.figures import heatmaps, link_lines
 from inspection.heads import watch
 from inspection.labels import Pieces
-from inspection.report import by_links_won, page_content
+from inspection.report import page_content
 from model.formula import causal_mask
 from tests.support import ARABIC, VARIANTS, random_lm
 
@@ -27,12 +28,13 @@ def test_maps_follow_the_mask_and_the_fast_path(variant):
     assert maps.weights.shape == (2, 4, 17, 17) and len(maps.labels) == 17
     assert torch.equal(maps.weights > 0, causal_mask(lm.model.config, 17).expand_as(maps.weights))
     assert_close(maps.weights.sum(-1), torch.ones(2, 4, 17))
-    logits = watch(lm.model, torch.tensor([ids]), lambda *_: None)
+    logits = watch(lm.model, torch.tensor([ids]), last_only=False)[0]
     assert_close(logits[0], lm.logits(ids), atol=1e-4, rtol=0)
     assert_close(lm.attention("The cat sat on it", layer=1).weights, maps.weights[1:])
 
 
-def test_the_vectors_reproduce_the_weights(lm):
+def test_the_vectors_reproduce_the_weights():
+    lm = random_lm(context=64)
     maps = lm.attention(SENTENCE)
     mask = causal_mask(lm.model.config, len(maps.labels))
     assert_close(attention(maps.queries, maps.keys, maps.values, mask)[1], maps.weights)
@@ -57,6 +59,40 @@ def test_words_match_without_vowel_marks_and_without_spaces():
     pieces = Pieces([character.encode() for character in f"{ARABIC} 你好世界"])
     assert "".join(pieces.text[n] for n in pieces.find("متعبا")[0]) == " متعبًا"
     assert "".join(pieces.text[n] for n in pieces.find("世界")[0]) == "世界"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["He", " didn't", " pay", " $", "3.14", " or", " 1,000", " in", " the", " U.S.A", "."],
+        ["max_length", " =", " well", "-", "known", "\n", "  '", "owl", "'"],
+        ["l’été", " col·lecció", " Silben\u00adtrennung"],
+        ["می\u200cخواهم", " کتاب\u200cها"],
+        ["كَتَبَ", " جـــدًا", "،", " ٣٫١٤"],
+        ['צה"ל', " ג'ירפה"],
+        ["नमस्ते", " क्\u200dषमा"],
+        ["한국어", " 단어", " Привет"],
+        ["コーヒー", "を", "飲", "む"],
+        ["👨\u200d👩\u200d👧", " 🇸🇦", "🇪🇬"],
+    ],
+)
+def test_words_end_at_unicodes_boundaries_and_each_can_be_found(words):
+    content = "".join(words).encode()
+    pieces = Pieces([bytes([byte]) for byte in content])
+    assert [word.decode() for word in pieces.words().pieces] == words
+    for word in filter(str.strip, words):
+        assert word in [bytes(content[n] for n in found).decode() for found in pieces.find(word)]
+
+
+def test_a_link_finds_words_as_they_are_typed():
+    pieces = Pieces([character.encode() for character in "می\u200cخواهم ภาษาไทยง่าย"])
+    assert pieces.link("ไทย", "میخواهم") == (range(13, 16), range(8))
+    pieces = Pieces([b"a", b' "c', b"at", b'",', b" it", b" a"])  # tokens that hold two words
+    assert pieces.link("it", "cat") == (range(4, 5), range(1, 3))
+    assert pieces.link("a", "a") == (range(5, 6), range(1))
+    assert pieces.link("it", "it") == (range(4, 5), range(4, 5))
+    with pytest.raises(HeedError, match="not a word"):
+        pieces.find(" ")
 
 
 def test_labels_show_parts_blanks_and_control_codes():
@@ -88,7 +124,8 @@ def test_the_first_strong_letter_sets_the_direction(text, right_to_left):
     assert Pieces([text.encode()]).right_to_left == right_to_left
 
 
-def test_surprise_and_predictions_are_those_of_the_logits(lm):
+def test_surprise_and_predictions_are_those_of_the_logits():
+    lm = random_lm(context=64)
     maps, ids = lm.attention(SENTENCE), lm.encode(SENTENCE)
     chances = lm.logits(ids).softmax(-1)
     assert maps.surprise[0].isnan()
@@ -99,10 +136,11 @@ def test_surprise_and_predictions_are_those_of_the_logits(lm):
         chances[3].topk(5)[0].tolist(), abs=1e-4
     )
     words, animal = maps.words(), maps.pieces.find("animal")[0]
-    assert words.surprise[1].item() == pytest.approx(maps.surprise[animal].sum().item())
+    assert words.surprise[1].item() == pytest.approx(maps.surprise[list(animal)].sum().item())
     assert words.likeliest[1] == maps.likeliest[animal[-1]]
 
 
+@pytest.mark.slow
 def test_generation_goes_on_from_the_texts_own_tokens(lm):
     ids = lm.encode(text := "The clas")
     for _ in range(5):
@@ -113,19 +151,19 @@ def test_generation_goes_on_from_the_texts_own_tokens(lm):
 
 def test_the_heatmap_is_labelled_and_mirrored_for_arabic():
     lm = random_lm()
-    axes = heatmap(lm.attention("a $x$"), lm.heads(), (0, 1)).axes[0]
+    axes = heatmaps(lm.attention("a $x$"), (0, 1)).axes[0]
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("Keys", "Queries")
-    assert [label.get_text() for label in axes.get_xticklabels()] == list("a␣$x$")
+    assert [label.get_text()[1:-1] for label in axes.get_xticklabels()] == list("a␣$x$")
     assert len(axes.texts) == 15 and axes.texts[0].get_text() == "1.00"
     assert not axes.xaxis_inverted()
-    assert heatmap(lm.attention("مرحبا"), lm.heads(), (0, 1)).axes[0].xaxis_inverted()
+    assert heatmaps(lm.attention("مرحبا"), (0, 1)).axes[0].xaxis_inverted()
 
 
 def test_masked_cells_look_different_from_small_weights():
     lm = random_lm(attention="window", window=3)
     maps = lm.attention("abcdefgh")
     maps.weights[0, 0, 7, 6] = 0
-    for figure in (heatmap(maps, lm.heads(), (0, 0)), grid(maps, lm.heads())):
+    for figure in (heatmaps(maps, (0, 0)), heatmaps(maps, None)):
         image = figure.axes[0].images[0]
         colours = image.to_rgba(image.get_array())
         assert (colours[7, 0] == colours[0, 7]).all() and colours[7, 0, 3] == 1
@@ -135,10 +173,8 @@ def test_masked_cells_look_different_from_small_weights():
 def test_a_links_figure_has_the_best_heads_and_a_line_to_each_word():
     lm = random_lm(context=64)
     maps = lm.attention(SENTENCE)
-    panels, links = (
-        link_lines(maps, lm.heads(), ("it", "animal"), None).axes,
-        maps.link("it", "animal"),
-    )
+    panels = link_lines(maps, ("it", "animal"), None).axes
+    links = maps.link("it", "animal")
     assert len(panels) == 4
     for axes, link in zip(panels, links, strict=False):
         assert axes.get_title().startswith(f"Head {link.layer}.{link.head}: {link.weight:.2f}")
@@ -150,16 +186,17 @@ def test_a_long_page_prefers_heads_that_link_words_to_sinks():
     maps = random_lm().attention("abcdefgh")
     maps.weights.zero_()[..., 0] = 1
     maps.weights[1, 2, 7] = torch.eye(8)[3]
-    assert by_links_won(maps)[0] == (1, 2)
+    assert "head=1.2" in page_content(maps, None, None)["start"]
 
 
+@pytest.mark.slow
 def test_a_page_holds_as_many_snapshots_as_fit(lm, monkeypatch, capsys):
     maps = lm.attention(SENTENCE)
-    snapshots = len(maps.other_steps()) + 1
+    snapshots = len(lm.other_snapshots()) + 1
     cells = 8 * math.comb(len(maps.labels) + 1, 2)
     for room in (1, 3, snapshots):
         monkeypatch.setattr(inspection.report, "PAGE_CELLS", room * cells)
-        steps = [each["step"] for each in page_content(maps, None, None, False)["snapshots"]]
+        steps = [each["step"] for each in page_content(maps, None, None)["snapshots"]]
         assert len(set(steps)) == room and lm.step in steps and steps == sorted(steps)
         assert ("snapshots" in capsys.readouterr().err) == (room < snapshots)
 
@@ -167,6 +204,7 @@ def test_a_page_holds_as_many_snapshots_as_fit(lm, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("suffix", "start"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")]
 )
+@pytest.mark.slow
 def test_figures_are_saved(suffix, start, run, tmp_path, cli):
     text = r"$\bad{$ مرحبا"
     choice = {
@@ -179,6 +217,7 @@ def test_figures_are_saved(suffix, start, run, tmp_path, cli):
     assert suffix != "svg" or "book\u2069, step 0" in (tmp_path / "a.svg").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_numbers_are_saved_exactly(run, lm, tmp_path, cli):
     cli("inspect", run, "The", "--generate", 5, "--out", tmp_path / "a.npz", "--device", "cpu")
     cli("inspect", run, "The a", "--link", "a", "The", "--out", tmp_path / "a.json", "--step", 0)
@@ -191,23 +230,27 @@ def test_numbers_are_saved_exactly(run, lm, tmp_path, cli):
     assert np.shape(numbers["link"]) == (2, 4)
 
 
-def test_out_replaces_no_input_and_no_file_of_a_run(run, lm, tmp_path, cli):
-    copy, text = shutil.copytree(run, tmp_path / "run"), tmp_path / "text.json"
+@pytest.mark.slow
+def test_out_replaces_no_input_and_no_file_of_a_model(run, lm, tmp_path, cli):
+    copy = shutil.copytree(run, tmp_path / "run")
+    text = tmp_path / "text.json"
     text.write_bytes(b"The class")
     (tmp_path / "folder").symlink_to(copy)
-    (tmp_path / "soft.json").symlink_to(copy / "vocabulary.json")
     (tmp_path / "input.html").symlink_to(text)
+    (tmp_path / "soft.json").symlink_to(copy / "vocabulary.json")
     os.link(copy / "loss.png", tmp_path / "hard.png")
     (copy / "summary.json").unlink()  # as in a run that has yet to write it
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
-    own = ["run/loss.png", "run/weights/../summary.json", "folder/vocabulary.json", "soft.json"]
-    for name in [*own, "hard.png", "text.json", "input.html"]:
+    before = {path: path.read_bytes() for path in [text, *copy.rglob("*.*")]}
+    own = ["run/loss.png", "run/weights/../summary.json", "folder/vocabulary.json"]
+    for name in [*own, "text.json", "input.html"]:
         with pytest.raises(HeedError, match="choose another name"):
             cli("inspect", copy, "--file", text, "--out", tmp_path / name)
     for name in own:
         with pytest.raises(HeedError, match="choose another name"):
             lm.attention("a").save(tmp_path / name)
-    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.is_file()}
+    for name in ("soft.json", "hard.png"):  # the link is replaced, and not what it points to
+        lm.attention("a").save(tmp_path / name, head=(0, 0))
+    assert before == {path: path.read_bytes() for path in [text, *copy.rglob("*.*")]}
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).touch()
     with pytest.raises(HeedError, match="choose another name"):
@@ -216,6 +259,7 @@ def test_out_replaces_no_input_and_no_file_of_a_run(run, lm, tmp_path, cli):
         cli("inspect", copy, "a", "--out", copy / "attention.json")
 
 
+@pytest.mark.slow
 def test_the_tables_give_surprise_and_only_the_best_links(run, lm, cli, monkeypatch):
     bits = f"{lm.attention(SENTENCE).surprise[1]:.2f}"
     for flags in ([], ["--head", "0.1"]):
@@ -225,6 +269,7 @@ def test_the_tables_give_surprise_and_only_the_best_links(run, lm, cli, monkeypa
     assert out.count("\n") == 2 + 3 + 2 and "3 of 8" in out
 
 
+@pytest.mark.slow
 def test_tables_keep_text_as_text(run, cli):
     out = cli("inspect", run, "[bold]x[/bold] \x1b[2J", "--head", "0.0", "--words").out
     assert "\x1b" not in out and "\\x1b" in out and out.count("bold") >= 2
@@ -232,6 +277,25 @@ def test_tables_keep_text_as_text(run, cli):
     assert cli("inspect", run, SENTENCE, "--ablate").out.count("\n") == 4 + 8
 
 
+@pytest.mark.slow
+def test_every_snapshot_takes_the_chosen_context_and_says_so_once(run, cli, tmp_path):
+    text = "word " * 70
+    printed = cli("inspect", run, text, "--context", 400, "--out", tmp_path / "a.html")
+    assert printed.err.count("--context") == 1
+    lm = heed.load(run, device="cpu", context=8)
+    first = page_content(lm.attention("a"), None, None)["snapshots"][0]
+    expected = heed.load(run, first["step"], device="cpu", context=8).heads()
+    assert first["step"] != lm.step
+    assert_close(torch.tensor(first["scores"]["entropy"]), expected["entropy"], atol=1e-3, rtol=0)
+
+
+def test_a_short_text_costs_nothing_for_a_long_context():
+    lm = random_lm(context=2**24)  # anything of this length squared would not fit in memory
+    assert "short" in lm.attention("a short text").html()
+    assert lm.ablate("a short text")[1].any()
+
+
+@pytest.mark.slow
 def test_limits_are_named(run, cli):
     assert "never occurred" in cli("inspect", run, "مرحبا").err
     mistakes = {

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ import inspection.report
 from benchmarks.browser import DRIVERS, drawn, launch
 from checkpoints.run import Run
 from tests.support import ARABIC, random_lm
+
+pytestmark = pytest.mark.slow
 
 TEXT = "The class </script><img src=x onerror=alert(1)> <!-- /*DATA*/"
 SENTENCE = "The animal didn't cross the street because it was tired"
@@ -43,6 +46,7 @@ def browser(request):
     if not shutil.which(DRIVERS[request.param]) and not required:
         pytest.skip(f"needs {request.param} and {DRIVERS[request.param]}")
     with launch(request.param) as driver:
+        driver.set_page_load_timeout(30)  # a page that hangs fails its test
         yield driver
 
 
@@ -67,6 +71,12 @@ class Page:
         drawn(self.browser)
         self.point("h1").perform()  # the pointer may be resting on something
         self.script("window.errors = []; onerror = (message) => errors.push(message)")
+
+    @contextmanager
+    def frame(self, index):
+        self.browser.switch_to.frame(index)
+        yield
+        self.browser.switch_to.default_content()
 
     def all(self, selector):
         return self.browser.find_elements("css selector", selector)
@@ -97,6 +107,12 @@ class Page:
         return list(
             zip(self.texts("#ranks button"), self.texts("#ranks td:nth-child(2)"), strict=True)
         )
+
+    def scroll(self, amount, x, y):
+        origin = ScrollOrigin.from_element(self.all("#map")[0], x, y)
+        before = self.script("return view()")
+        ActionChains(self.browser, 0).scroll_from_origin(origin, 0, amount).perform()
+        self.until(lambda: self.script("return view()") != before)
 
     def in_sight(self, selector, box):
         inner, outer = self.all(selector)[0].rect, self.all(box)[0].rect
@@ -135,11 +151,8 @@ def test_the_page_keeps_text_as_text_and_asks_for_nothing(page, lm):
     assert b'<meta name="generator" content="Heed">' in page.path.read_bytes()[:256]
 
 
-@pytest.mark.parametrize(("exact_cells", "error"), [(10**9, 0.0001), (0, 0.0005)])
-def test_every_weight_on_the_page_is_within_the_documented_error(
-    page, monkeypatch, exact_cells, error
-):
-    monkeypatch.setattr(inspection.report, "EXACT_CELLS", exact_cells)
+def test_every_weight_on_the_page_is_within_the_documented_error(page):
+    error = 0.00013
     maps = random_lm(context=64).attention(SENTENCE)
     page.show(maps, head=(1, 2))
     rows = "const all = [...Array(count()).keys()]; return all.map((q) => all.map((k) => WEIGHT[level(q, k)]))"  # noqa: E501
@@ -156,7 +169,9 @@ def test_pointing_gives_weights_surprise_and_predictions(page, lm):
         "background" in (span.get_attribute("style") or "") for span in page.all("#text span")
     ]
     assert any(tinted[:6]) and not any(tinted[6:])
-    assert page.text("#reads td:last-child") == f"{maps.weights[1, 2, 5].max():.2f}"
+    assert re.fullmatch(r"\d\.\d{3}", weight := page.text("#reads td:last-child"))
+    assert float(weight) == pytest.approx(maps.weights[1, 2, 5].max().item(), abs=0.0006)
+    assert page.text("#reads th") == "Head 1.2 reads most"
     assert f"cost {maps.surprise[5]:.2f} bits" in page.text("#token")
     assert page.texts("#likeliest td:first-child") == [label for label, _ in maps.likeliest[5]]
     page.point("#map", y=120).perform()
@@ -227,14 +242,83 @@ def test_the_address_holds_the_view_and_back_walks_the_selections(page, lm):
 
 def test_the_wheel_zooms_and_a_drag_moves_without_choosing_a_cell(page, lm):
     page.show(lm.attention(SENTENCE))
-    middle = ScrollOrigin.from_element(page.all("#map")[0])
-    ActionChains(page.browser, 0).scroll_from_origin(middle, 0, -100).perform()
+    page.scroll(-100, 0, 0)
     page.until(lambda: "zoom=" in page.browser.current_url)
     _, _, size = page.script("return view()")
     page.point("#map").click_and_hold().move_by_offset(-150, 150).release().perform()
     last = page.script("return count()") - size
     page.until(lambda: page.browser.current_url.endswith(f"&zoom=0,{last},{size}"))
     assert "cell" not in page.browser.current_url
+
+
+@pytest.mark.parametrize(("text", "x"), [(SENTENCE, -70), (ARABIC, 70)])
+def test_the_cell_under_the_wheel_stays_and_the_readout_follows(page, text, x):
+    page.show(random_lm(context=400).attention(text * 5))
+    page.point("#map", x=x, y=110).perform()
+    cell = page.cell()
+    for amount in [-100] * 12 + [100] * 3:
+        page.scroll(amount, x, 110)
+        assert page.cell() == cell
+    page.point("h1").perform()
+    page.point("#map", x=x, y=110).perform()
+    assert page.cell() == cell
+    page.script("adjust({ zoom: [0, 0, 10] })")  # in a corner, zooming out must move the cell
+    page.scroll(100, x, 110)
+    shown = page.cell()
+    page.point("h1").perform()
+    page.point("#map", x=x, y=110).perform()
+    assert page.cell() == shown
+
+
+def test_a_click_on_a_cell_scrolls_the_text_to_its_token(page):
+    page.show(random_lm(context=1000, layers=1).attention("abcdefghi\n" * 100))
+    page.point("#map", x=-50, y=180).click().perform()
+    assert page.cell()[0] > 700 and page.in_sight("#text .query", "#text")
+
+
+def test_a_head_that_the_page_lacks_is_named_at_the_top(page, monkeypatch):
+    monkeypatch.setattr(inspection.report, "PAGE_CELLS", 6)
+    page.show(random_lm().attention("abc"), "#head=1.3", head=(0, 2))
+    assert page.text("#notice").startswith("This page has no head 1.3, so it opened at head 0.2.")
+    assert "1 of 8 heads" in page.text("#notice") and page.all("#notice")[0].rect["y"] < 60
+    page.open(page.path.as_uri() + "#head=<img src=x>")
+    assert "<img src=x>" in page.text("#notice") and not page.all("img")
+    page.open(page.path.as_uri() + "#head=0.2")
+    assert "has no" not in page.text("#notice")
+
+
+def test_the_zoom_outlives_a_switch_to_words(page):
+    page.show(random_lm(context=64).attention(SENTENCE), "#zoom=23,4,26")  # from " the", " animal"
+    page.click("#words")
+    assert page.script("return view()") == [4, 1, 5]
+    page.click("#pieces")
+    assert page.script("return view()") == [23, 4, 26]
+
+
+def test_a_drag_of_the_slider_is_one_entry_in_the_history(page, lm):
+    page.show(lm.attention(SENTENCE), "#step=0")
+    width = int(page.all("#step")[0].rect["width"])
+    drag = page.point("#step", x=8 - width // 2).click_and_hold()
+    for _ in range(6):
+        drag.move_by_offset(width // 7, 0)
+    drag.release().perform()
+    assert page.script("return state.snapshot") > 2 and "step=0" not in page.browser.current_url
+    page.browser.back()
+    page.until(lambda: page.text("h1") == "book, step 0")
+
+
+@pytest.mark.parametrize("width", [1400, 760])
+def test_nothing_moves_as_the_pointer_does(page, width):
+    page.show(random_lm(context=200).attention(f"a {'long' * 15} {ARABIC} 你\n b").words())
+    page.browser.set_window_size(width, 1000)
+    places = """return [...Array(count()).keys()].map((query) => {
+        point({ query, key: Math.min(query, 1) });
+        const nodes = document.querySelectorAll("#reading tr, #reading th, section, #map");
+        return JSON.stringify([...nodes].map((node) => node.getBoundingClientRect()));
+    })"""
+    layouts = set(page.script(places))
+    page.browser.set_window_size(1400, 1000)
+    assert len(layouts) == 1
 
 
 def test_the_keyboard_reaches_everything(page, lm):
@@ -314,13 +398,25 @@ def test_text_has_enough_contrast(page, emulate, lm, scheme):
     assert page.script(CONTRAST) >= 4.5
 
 
-def test_two_pages_share_a_notebook(page, lm):
-    cells = "".join(lm.attention(text)._repr_html_() for text in ("a", TEXT))
-    page.path.write_bytes(("<meta charset=utf-8>" + cells).encode())
+@pytest.mark.parametrize("hiding", ["", "width: 0", "display: none", "content-visibility: hidden"])
+def test_a_notebooks_views_draw_once_they_have_room(page, hiding):
+    """A notebook that is reopened loads its outputs before it gives them room."""
+    texts = ("a", TEXT)
+    views = [random_lm(context=64).attention(text)._repr_html_() for text in texts]
+    page.path.write_bytes(f"<meta charset=utf-8><div style='{hiding}'>{''.join(views)}".encode())
     page.browser.get(page.path.as_uri())
-    for frame, text in enumerate(("a", TEXT)):
-        page.browser.switch_to.frame(frame)
-        drawn(page.browser)
-        page.script("$('words').click()")
-        assert page.text("#text") == text and page.text("nav [aria-pressed=true]") == "Words"
-        page.browser.switch_to.default_content()
+    for frame in range(2):
+        with page.frame(frame):
+            drawn(page.browser)
+    # Then it is shown, hidden behind another tab, and shown again.
+    for style in ("", hiding, ""):
+        page.browser.execute_script("document.querySelector('div').style = arguments[0]", style)
+    for frame, text in enumerate(texts):
+        page.browser.execute_script("arguments[0].scrollIntoView()", page.all("iframe")[frame])
+        with page.frame(frame):
+            page.until(lambda: page.script("return $('map').width") > 300)
+            picture = page.script("return $('map').toDataURL()")
+            page.script("delete data.pieces.widest; drawnWith.clear(); render()")
+            assert page.script("return $('map').toDataURL()") == picture
+            page.click("#words")
+            assert page.text("#text") == text and page.text("nav [aria-pressed=true]") == "Words"
