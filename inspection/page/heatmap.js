@@ -137,8 +137,10 @@ function zoomBy(factor) {
 function listenToMap() {
   const map = $("map");
   const locate = (event) => {
-    const { x, y, side } = frame(), [top, left, size] = view(), right = (event.offsetX - x) / side;
-    const down = (event.offsetY - y) / side, across = data.rightToLeft ? 1 - right : right;
+    const { x, y, side } = frame(), [top, left, size] = view();
+    // Browsers round the place of a click or the wheel, and not that of a move.
+    const right = (Math.round(event.offsetX) - x) / side, down = (Math.round(event.offsetY) - y) / side;
+    const across = data.rightToLeft ? 1 - right : right;
     const inside = Math.min(down, across) >= 0 && Math.max(down, across) < 1;
     const cell = inside ? { query: top + Math.floor(down * size), key: left + Math.floor(across * size) } : null;
     return { down, across, cell, top, left, size };
