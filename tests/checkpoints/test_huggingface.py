@@ -253,10 +253,10 @@ def test_a_byte_level_vocabulary_is_split_as_its_class_splits(name, tmp_path):
 
 def test_generation_stops_at_every_end_token(llama):
     lm = heed.load(llama, device="cpu")
-    first = int(lm.logits([1])[-1, :400].argmax())
-    assert lm.generate(temperature=0, tokens=9)
-    edit(llama / "generation_config.json", eos_token_id=[2, first])
-    assert heed.load(llama, device="cpu").generate(temperature=0, tokens=9) == ""
+    ids = lm.extend([1], tokens=9, temperature=0)
+    edit(llama / "generation_config.json", eos_token_id=[2, ids[-1]])
+    stopped = heed.load(llama, device="cpu").extend([1], tokens=9, temperature=0)
+    assert stopped == ids[: ids.index(ids[-1])]
 
 
 def test_the_loss_of_a_document_is_that_of_transformers(llama, tmp_path):
