@@ -105,7 +105,7 @@ function outlined() {
 
 function describeCell() {
   $("readout").classList.toggle("hint", !outlined());
-  $("readout").textContent = "Point or tap for a value, scroll to zoom, drag to move. Shade is the weight's square root; hatched cells are masked.";
+  $("readout").textContent = "Point for a value, scroll to zoom, drag to move. Shade is √weight; hatched is masked.";
   if (!outlined()) return;
   const [query, key] = outlined(), isCell = [query, key].every(([first, last]) => unitOf(first) === unitOf(last));
   const name = (span) => `${isCell ? label(unitOf(span[0])) : phrase(span)} (${unitOf(span[0])})`;
