@@ -41,7 +41,7 @@ styled = rc_context({"font.family": FONTS, "text.parse_math": False, "pdf.fontty
 @styled
 def save_figure(figure: Figure, path: Path, name: str, step: int | None) -> None:
     origin = drawn(name) + ("" if step is None else f", step {step}")
-    figure.text(0.5, 1, origin, ha="center", va="bottom", color="0.3")
+    figure.text(0.5, 1, origin, ha="center", va="bottom")
     with replacing(path) as file:
         figure.savefig(
             file,
@@ -69,7 +69,7 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
         rows = columns = 1
         side = np.clip(0.42 * count, 3.5, 10)
     label_size = min(10, 56 * side / count)
-    labels = list(map(drawn, maps.pieces.labels())) if label_size >= SMALLEST_LABEL else []
+    labels = list(map(drawn, maps.pieces.labels()))
     blocks = min(count, int(side * DPI / 2))  # so that each is about two pixels wide
     edge = count - 0.5
     mirrored = maps.pieces.right_to_left
@@ -92,7 +92,7 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
             interpolation="nearest",
             extent=(-0.5, edge, edge, -0.5),
         )
-        if labels:
+        if label_size >= SMALLEST_LABEL:
             axes.set_xticks(range(count), labels, rotation=90, size=label_size)
             axes.set_yticks(range(count), labels, size=label_size)
         if mirrored:
@@ -136,13 +136,13 @@ def link_lines(maps: Maps, link: tuple[str, str], head: Head | None) -> Figure:
     mirrored = maps.pieces.right_to_left
     before, after = ("left", "right") if mirrored else ("right", "left")
     direction = "\u200f" if mirrored else "\u200e"  # so that the weight stands next to its line
-    middle = (len(words) - 1) / 2
+    middle = len(words) / 2 - 0.5
 
     figure = Figure(
         (1 + 3.2 * len(heads), 1.6 + 0.36 * len(words)),
         layout="constrained",
     )
-    figure.suptitle(f"\u200e\u201c{query}\u201d reads \u201c{key}\u201d", size=16)
+    figure.suptitle(f"\u200e\u201c{query}\u201d reads \u201c{key}\u201d")
     for index, head in enumerate(heads):
         weights = reading[index].numpy()
         axes = figure.add_subplot(1, len(heads), index + 1)
@@ -181,6 +181,6 @@ def history_plot(history: History) -> Figure:
             axes.plot(history.steps, scores[:, layer, head], ".-", label=f"{layer}.{head}")
         axes.axhline(CUT_OFF, color="0.5", linestyle=":")
         axes.set(ylabel=ROLES[pattern], ylim=(0, 1.05))
-        axes.legend(title="head", ncols=3)
+        axes.legend(title="head")
     figure.supxlabel("step")
     return figure

@@ -38,7 +38,7 @@ def watch(
     last_only: bool = True,
 ) -> tuple[Tensor, dict]:
     """The logits, and each layer's queries, keys and values, as [batch, head, token, size]."""
-    layers: dict[int, list] = {}
+    layers: dict = {}
 
     def attend(layer: int, *vectors: Tensor) -> Tensor:
         layers.setdefault(layer, [x.float() for x in vectors])  # a layer may run twice
@@ -83,7 +83,7 @@ def pattern_scores(on_repeats: Tensor, on_text: Tensor) -> Scores:
 def shares(output: Tensor, project: Callable) -> Tensor:
     """The size of what each head of `output` [1, head, token, size] writes, beside their sum."""
     alone = torch.eye(output.size(1)).to(output)[..., None, None]
-    parts = project((output * alone).transpose(1, 2).flatten(2)).float()
+    parts = project((output * alone).transpose(1, 2).flatten(2))
     whole = parts.sum(0).norm() + 1e-20  # an untrained layer writes nothing
     return parts.norm(dim=(1, 2)) / whole
 
@@ -174,8 +174,7 @@ class History:
     def formed(self, pattern: str) -> list[tuple[int, str]]:
         """The step from which each head has stayed above the cut-off, earliest first."""
         stays = (self.scores[pattern] >= CUT_OFF).flip(0).cumprod(0).sum(0)
-        heads = map(tuple, stays.nonzero().tolist())
-        return sorted((self.steps[-stays[head]], dotted(head)) for head in heads)
+        return [(self.steps[-stays[head]], dotted(head)) for head in ranked(stays) if stays[head]]
 
     def numbers(self) -> dict:
         return {"steps": self.steps, "validations": self.validations} | rounded(self.scores)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.files import replacing, write
 from common.messages import HeedError, notice
-from inspection.heads import CUT_OFF, Head, dotted, role, rounded
+from inspection.heads import CUT_OFF, Head, dotted, ranked, role, rounded
 from inspection.maps import Maps
 
 PICTURES = (".html", ".png", ".svg", ".pdf")
@@ -96,8 +96,10 @@ def page_content(report: Report, head: Head | None, link: Words | None) -> dict:
         wanted += [found[:2] for found in maps.link(*link)[:RANKED]]
         query, key = pieces.link(*link)
         start += f"&picked={query[0]}-{query[-1]},{key[0]}-{key[-1]}"
-    # Then the sharpest heads. Resting on the first token does not count.
-    wanted += sorted(maps.heads, key=lambda head: -maps.map(head)[:, 1:].norm())
+    # Then the heads that rank first for the most strong links, leaving out the sink.
+    most, winner = maps.weights.flatten(0, 1)[..., 1:].max(0)
+    won = winner.flatten().bincount(most.flatten() ** 2, len(maps.heads))
+    wanted += [maps.heads[index] for (index,) in ranked(won)]
 
     cells = len(maps.mask) * (len(maps.mask) + 1) // 2
     room = max(1, PAGE_CELLS // cells)  # in maps
@@ -148,14 +150,14 @@ def page_content(report: Report, head: Head | None, link: Words | None) -> dict:
     }
 
 
-def packed(maps: Iterable[Tensor]) -> str:
+def packed(maps: Iterable) -> str:
     """Lower triangles, as the weights' square roots, which keep a diffuse row's small weights."""
     # Runs and Huffman codes only: searching for longer matches is slow and finds none.
     deflater = zlib.compressobj(strategy=zlib.Z_RLE)
     content = b""
     for square in maps:
         weights = square.numpy()[np.tri(len(square), dtype=bool)]
-        levels = np.rint(0xFFFF * np.sqrt(weights)).astype(np.uint16)
+        levels = np.rint(0xFFFF * weights**0.5).astype(np.uint16)
         levels = np.where(weights < SMALL, (levels + 0x80) & 0xFF00, levels)
         # All the high bytes, and then all the low ones.
         halves = np.array(np.divmod(levels, 256), np.uint8)

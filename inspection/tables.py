@@ -13,7 +13,7 @@ from inspection.maps import Link, Maps
 from inspection.report import RANKED
 
 
-def show(columns: list[str], rows: list) -> None:
+def show(columns: list, rows: list) -> None:
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(cell if isinstance(cell, str) else f"{cell:.2f}" for cell in row))
@@ -53,7 +53,7 @@ def show_reading(maps: Maps, head: Head | None) -> None:
     labels = maps.labels
     columns = ["token", "surprise, bits", "likeliest next", "its chance"]
     rows = [[label, maps.surprise[n], *maps.likeliest[n][0]] for n, label in enumerate(labels)]
-    rows[0][1] = "-"
+    rows[0][1] = "-"  # nothing predicts the first token
     if head:
         for query, weights in enumerate(maps.map(head)):
             rows[query] += [labels[weights.argmax()], weights.max()]
