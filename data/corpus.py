@@ -1,75 +1,78 @@
-"""Token files, made once and reused while the text, split and tokenizer stay the same."""
+"""From sources to token files, which are made once and then reused."""
 
-import dataclasses
 import hashlib
 import json
-import os
-import re
-import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from unicodedata import normalize
 
 import numpy as np
 from filelock import FileLock
 
 from common.files import cache_folder, replacing, write
-from common.messages import HeedError, notice, progress_bar
+from common.messages import HeedError, notice
 from configs.settings import Reading, TextOptions
 from configs.stored import Record
 from data.demo import demo_file
-from data.readers import suffix
-from data.records import Source
 from data.sources import TOKEN_FOLDER, Sources
-from data.split import Earlier, Split, given_split, legacy_split, own_split, unpacked
-from data.text import BOUNDARY, CHUNK, Span, Text, length, parallel
+from data.split import Overlap, hold_out
+from data.text import BOUNDARY, CHUNK, Text, documents, parallel
 from data.tokenizer import BytePairs, Tokenizer, read_tokenizer
+
+METHOD = b"2"  # part of every digest: change it when the same files would give other tokens
+COMMON = 10  # occurrences that earn a character a token of its own
+NEGLIGIBLE = 0.02  # a share of the held-out text that is too small to move a score, or to give one
+ENTRIES: Record = {  # a corpus's entries in config.yaml, with their defaults
+    "corpus": None,  # a digest of the text that was read
+    "held_out": None,  # a digest of the held-out text
+    "unseen": True,  # whether the weights are known not to have trained on that
+    "earlier": [],  # the token folders of the runs behind --init
+}
 
 
 class Corpus:
-    """A folder of token files. Each has an opening token, and end of text between documents."""
+    """Each token file has an opening token, then documents with the separator between them."""
 
-    def __init__(self, folder: Path, split: dict[str, Any] | None = None) -> None:
+    def __init__(self, folder: Path, record: Record = ENTRIES) -> None:
         stored = json.loads((folder / "corpus.json").read_bytes())
         self.folder = folder
-        self.size: int = stored["size"]  # bytes of text in the sources, with copies counted once
+        self.size: int = stored["size"]  # bytes of text in the sources
         self.val_bytes: int = stored["val_bytes"]
         self.counts = np.array(stored["counts"])  # of each token, in the training split
         self.tokenizer = read_tokenizer(folder / "vocabulary.json")
         dtype = token_type(self.tokenizer)
         self.train = np.memmap(folder / "train.bin", dtype, "r", shape=stored["train_tokens"])
         self.val = np.memmap(folder / "val.bin", dtype, "r", shape=stored["val_tokens"])
-        self.distinct_tokens = round(len(self.train) * stored.get("distinct", 1))  # of `train`
-        # For config.yaml. `corpus` is a digest of the text and its split; format 1 lacks the rest.
-        newer = {"held_out": stored.get("held_out"), "split": split}
-        self.record = {"corpus": stored["text"], "tokens": folder.name}
-        self.record |= {name: value for name, value in newer.items() if value}
+        self.distinct_tokens = len(self.train)
+        self.record = {name: record.get(name, ENTRIES[name]) for name in ENTRIES}
+        self.record["tokens"] = folder.name
 
     def held_out(self, most: int) -> tuple[np.ndarray, int]:
         """Up to `most` held-out tokens after the opening one, and their bytes of text."""
         if most >= len(self.val) - 1:
             return self.val, self.val_bytes
         tokens = self.val[: most + 1]
-        return tokens, len(b"".join(self.spelled(tokens)).replace(BOUNDARY, b""))
+        return tokens, text_bytes(self.spelled(tokens))
 
     def spelled(self, tokens: np.ndarray) -> Iterator[bytes]:
-        """The text that the tokens were made from, in pieces."""
+        """The text that the tokens were made from, in blocks."""
+        spelling = np.array([*map(self.tokenizer.token_bytes, range(self.tokenizer.size))], object)
+        spelling[[*self.tokenizer.separator]] = BOUNDARY
         for start in range(0, len(tokens), CHUNK):
-            yield b"".join(self.spelling[tokens[start : start + CHUNK]])
-
-    @cached_property
-    def spelling(self) -> np.ndarray:
-        table = np.array([*map(self.tokenizer.token_bytes, range(self.tokenizer.size))], object)
-        table[list(self.tokenizer.separator)] = BOUNDARY
-        return table
+            piece = BytesIO(b"".join(spelling[tokens[start : start + CHUNK]]))
+            while block := piece.read(CHUNK):
+                yield block
 
 
-def prepared(folder: Path, split: dict[str, Any] | None = None) -> Corpus | None:
+def prepared(folder: Path, record: Record = ENTRIES) -> Corpus | None:
     """corpus.json is written last, so an interrupted preparation has none."""
     try:
-        return Corpus(folder, split)
+        return Corpus(folder, record)
     except (OSError, ValueError, KeyError):
         return None
 
@@ -77,15 +80,49 @@ def prepared(folder: Path, split: dict[str, Any] | None = None) -> Corpus | None
 def kept_corpus(record: Record) -> Corpus | None:
     """A run's prepared tokens, if they are still there."""
     root = token_folder(record["settings"].get("data_dir"))
-    return prepared(root / record["tokens"], record.get("split")) if "tokens" in record else None
+    return prepared(root / record.get("tokens", ""), record)
+
+
+def token_folder(data_dir: str | None) -> Path:
+    return Path(data_dir or cache_folder(), TOKEN_FOLDER).expanduser()
 
 
 def token_type(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.size <= 2**16 else "<u4"
 
 
-def token_folder(data_dir: str | None) -> Path:
-    return Path(data_dir or cache_folder()).expanduser() / TOKEN_FOLDER
+def text_bytes(blocks: Iterable[bytes]) -> int:
+    return sum(len(block) - block.count(BOUNDARY) for block in blocks)
+
+
+def encode(text: Text, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    def work(block: bytes) -> np.ndarray:
+        return tokenizer.encode_documents(documents(block))
+
+    if text.size and text.read(text.size - 1) == BOUNDARY:  # no separator after the last document
+        text.truncate(text.size - 1)
+    yield np.array([tokenizer.opening])
+    yield from parallel(work, text.blocks(), "tokenising")
+
+
+def write_tokens(path: Path, text: Text, tokenizer: Tokenizer) -> list[int]:
+    """Returns how often each token occurs."""
+    counts = np.zeros(tokenizer.size, np.int64)
+    with replacing(path) as file:
+        for ids in encode(text, tokenizer):
+            file.write(ids.astype(token_type(tokenizer)).data)
+            counts += np.bincount(ids, minlength=tokenizer.size)
+    return counts.tolist()
+
+
+def read_tokens(
+    names: Sequence[str], options: Reading, tokenizer: Tokenizer
+) -> tuple[np.ndarray, int]:
+    """All the tokens of some sources, held in memory; and their bytes of text."""
+    text = Text(BytesIO())
+    for note in Sources(names, options).read_into(text):
+        notice(note)
+    return np.concatenate([*encode(text, tokenizer)]), text_bytes(text.blocks())
 
 
 @contextmanager
@@ -94,221 +131,160 @@ def survey(
 ) -> Iterator["Survey"]:
     """The text, measured and split. The records are of a run that is resumed, and of --init."""
     root = token_folder(options.data_dir)
-    for folder in (root.parent, root):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    # A run that was killed before it had a corpus binds nothing; one that has, keeps its split.
-    resumed = resumed if resumed and "corpus" in resumed else {}
-    lineage = Lineage(parent, root) if parent and "corpus" in parent and not resumed else None
-    with tempfile.TemporaryFile(dir=root) as scratch:
-        text = Survey(Text(scratch, shuffle=options.lines), options, resumed, lineage)
-        # Other ranks, and other runs on the same sources, wait here for the first.
-        with FileLock(text.memo.with_suffix(".lock")):
-            text.measure()
-            yield text
-
-
-class Lineage:
-    """The runs that the weights of --init have been through, the last one first."""
-
-    def __init__(self, parent: Record, root: Path) -> None:
-        self.parent, self.split = parent, parent.get("split", {})
-        self.names = [parent["tokens"], *self.split.get("earlier", [])]  # of their token folders
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    resumed = resumed or {}
+    earlier = resumed.get("earlier", [])
+    other = root
+    if parent and "corpus" in parent and "corpus" not in resumed:
+        earlier = [parent["tokens"], *parent.get("earlier", [])]
         other = token_folder(parent["settings"].get("data_dir"))
-        self.kept = [
-            x for name in self.names if (x := prepared(root / name) or prepared(other / name))
-        ]
+    ancestors = [prepared(root / name) or prepared(other / name) for name in earlier]
 
-    def trained(self, text: Text, whole: Span) -> Earlier:
-        """Append to `text` what they trained on, as far as that can still be known."""
-        if not self.kept and not self.split and (size := self.former_size(text, whole)):
-            former = legacy_split(text, size)
-            copies = [text.append([block]) for _, block in text.blocks(former.train)]
-            return Earlier((copies[0][0], copies[-1][1]), True, length(former.val), {})
-        span = text.append(part for old in self.kept for part in old.spelled(old.train))
-        complete = len(self.kept) == len(self.names)
-        held = self.kept[0].val_bytes if complete and not self.parent["settings"]["val"] else 0
-        return Earlier(span, complete, held, self.split)
+    val = Sources(options.val, options)
+    sources = Sources(options.sources or [demo_file(root)], options, val.found)
+    revisions = [*map(revision, sources.hubs + val.hubs)]
+    if not revisions and (options.subset or options.split != "train"):
+        raise HeedError("--subset and --split apply only to an hf:NAME data set")
+    # A memo of what reading found out spares the next run from reading the same files again.
+    key = sources.fingerprint(), val.fingerprint(), earlier, all(ancestors)
+    memo = root / f"{digest([repr(key).encode()])}.json"
 
-    def former_size(self, text: Text, whole: Span) -> int | None:
-        """Format 1 kept only its text's digest. That finds the text again at the start of this."""
-        so_far = hashlib.sha256()
-        for start, block in text.blocks([whole]):
-            # It may have ended at any byte, but further on there is time only for line ends.
-            for step in re.finditer(rb"(?s)." if start < 2**18 else rb"[^\n\xff]+|[\n\xff]", block):
-                so_far.update(step[0])
-                if digest(so_far.hexdigest()) == self.parent["corpus"]:
-                    return start + step.end()
-        return None
-
-
-class Survey:
-    """What the plan must know before there are tokens. A memo spares reading the text again."""
-
-    size: int  # bytes, with copies counted once
-    alphabet: int  # common characters
-    known: dict[str, Any]  # what reading found out: the memo's content
-
-    def __init__(
-        self, text: Text, options: TextOptions, resumed: Record, lineage: Lineage | None
-    ) -> None:
-        self.text, self.root = text, token_folder(options.data_dir)
-        self.resumed, self.lineage = resumed, lineage
-        self.legacy = bool(resumed) and "split" not in resumed  # it began in format 1
-        self.pinned = unpacked(resumed.get("split", {}).get("passages"))
-        self.split: Split | None = None  # until the text has been read
-
-        names = options.sources or [str(demo_file(self.root))]
-        val = [Sources(options.val, options, legacy=self.legacy)] if options.val else []
-        self.sources = [Sources(names, options, val[0].found if val else (), self.legacy), *val]
-        self.hubs = [name for part in self.sources for name in part.found if isinstance(name, str)]
-        if not self.hubs and (options.subset or options.split != "train"):
-            raise HeedError("--subset and --split apply only to an hf:NAME data set")
-
-        files = [[fingerprint(source, part) for source in part.found] for part in self.sources]
-        reading = [getattr(options, field.name) for field in dataclasses.fields(Reading)]
-        history = lineage and (lineage.names, lineage.split, len(lineage.kept))
-        self.memo = self.root / f"{digest(files, reading, self.legacy, self.pinned, history)}.json"
-
-    def measure(self) -> None:
-        self.revisions = [revision(name) for name in self.hubs]
-        self.known = json.loads(self.memo.read_bytes()) if self.memo.exists() else {}
+    with (
+        FileLock(f"{memo}.lock"),  # other ranks wait here for the first
+        TemporaryFile(dir=root) as train,
+        TemporaryFile(dir=root) as held,
+    ):
+        text = Survey(root, sources, val, ancestors, Text(train), Text(held))
+        facts = memo.exists() and json.loads(memo.read_bytes())
         # With no answer from the Hub, the tokens at hand are the best there are.
-        pairs = zip(self.revisions, self.known.get("revisions", []), strict=False)
-        changed = any(now and now != then for now, then in pairs)
-        if not self.known or changed or any(os.path.exists(name[3:]) for name in self.hubs):
-            self.read()
-        for sources, errors in zip(self.sources, self.known["errors"], strict=True):
-            sources.errors = dict(errors)
-            sources.report()
-        if self.resumed and self.known["text"] != self.resumed["corpus"]:
+        if not facts or {*revisions} - {None, *facts["revisions"]}:
+            facts = text.read() | {"revisions": revisions, "earlier": earlier}
+            write(memo, json.dumps(facts).encode())
+        text.adopt(facts, resumed)
+        yield text
+
+
+@dataclass
+class Survey:
+    """What the plan must know before there are tokens."""
+
+    root: Path
+    sources: Sources
+    val: Sources
+    ancestors: list[Corpus | None]  # None where the tokens are gone
+    train: Text
+    held: Text
+
+    def read(self) -> Record:
+        train = self.train
+        held = self.held
+        notes = self.sources.read_into(train) + self.val.read_into(held)
+        facts: Record = {"size": train.size - 1, "notes": notes}
+        facts["corpus"] = digest(train.blocks()) + digest(held.blocks())
+        facts["doubt"] = split(train, held, self.ancestors, notes)
+        facts["held_out"] = digest(held.blocks())
+        characters = np.frombuffer("".join(train.sample()).encode("utf-32-le"), "<u4")
+        facts["alphabet"] = int(np.sum(np.bincount(characters) >= COMMON))
+        return facts
+
+    def adopt(self, facts: Record, resumed: Record) -> None:
+        self.size: int = facts["size"]  # in bytes
+        self.alphabet: int = facts["alphabet"]  # how many characters are in common use
+        self.name = facts["corpus"] + facts["held_out"]
+        if resumed.get("corpus") not in (None, facts["corpus"]):
             raise HeedError(
                 "cannot resume: this is not the corpus that the run was trained on; "
                 "to go on with new text, start a run with --init"
             )
-        for note in self.known["notes"]:
+        unseen = not facts["doubt"]
+        if "corpus" in resumed:  # what the run knew holds as long as the split is the same
+            unseen = resumed.get("tokens", "").startswith(self.name) and resumed["unseen"]
+        self.record = facts | {"unseen": unseen}
+        for note in facts["notes"]:
             notice(note)
-        self.size, self.alphabet = self.known["size"], self.known["alphabet"]
-
-    def read(self) -> Split:
-        text = self.text
-        whole, *val = spans = [text.append_sources(sources) for sources in self.sources]
-        if val and not length(val):
-            raise HeedError("--val holds no text")
-        earlier = self.lineage.trained(text, whole) if self.lineage else None
-        name = digest(*(text.digest([span]) for span in spans))
-        if self.legacy:
-            split = Split([whole], val, whole[1]) if val else legacy_split(text, whole[1])
-        elif val:
-            split = given_split(text, whole, val[0], earlier)
-        else:
-            split = own_split(text, whole, earlier, self.pinned)
-        if not self.legacy:  # format 1 named a corpus by its text alone
-            name = digest(name, split.train, split.val, text.shuffle)
-        self.split = split
-        self.known = {
-            "text": name,
-            "held_out": text.digest(split.val)[:24],
-            "size": split.size,
-            "distinct": min(1, split.size / max(1, length(split.train if val else [whole]))),
-            "alphabet": text.alphabet(split.train),
-            "split": split.record | ({"earlier": self.lineage.names} if self.lineage else {}),
-            "notes": split.notes,
-            "errors": [list(sources.errors.items()) for sources in self.sources],
-            "revisions": self.revisions,
-        }
-        write(self.memo, json.dumps(self.known).encode())
-        return split
+        if not unseen:
+            doubt = facts["doubt"] or "the run may have trained on what is held out now"
+            notice(f"{doubt}, so the score counts as one on training text")
 
     def tokenise(self, choice: Tokenizer | int | str) -> Corpus:
         """With this tokenizer, the one of this name, or one of this size trained on the text."""
-        if not prepared(folder := self.folder(choice)):
-            split = self.split or self.read()
-            folder = self.folder(choice)  # a data set may have changed since the memo
-            folder.mkdir(0o700, exist_ok=True)
-            with FileLock(folder / ".lock"):  # different files can hold the same text
-                if not prepared(folder):
-                    self.fill(folder, split, choice)
-        return Corpus(folder, (self.resumed or self.known).get("split"))
-
-    def folder(self, choice: Tokenizer | int | str) -> Path:
-        text = self.known["text"]
-        if not isinstance(choice, Tokenizer):
-            return self.root / f"{text}-{choice}"
-        # A run's tokenizer may be the very one that was made for an existing folder.
-        made, wanted = sorted(self.root.glob(f"{text}-*/vocabulary.json")), choice.serialise()
-        same = (path.parent for path in made if path.read_bytes() == wanted)
-        return next(same, self.root / f"{text}-{choice.digest[:16]}")
-
-    def fill(self, folder: Path, split: Split, tokenizer: Tokenizer | int | str) -> None:
-        if isinstance(tokenizer, int):
-            tokenizer = BytePairs.trained(self.text.sample(split.train), tokenizer)
-        elif isinstance(tokenizer, str):
-            tokenizer = BytePairs.named(tokenizer)
-        write(folder / "vocabulary.json", tokenizer.serialise())
-        counts, _ = write_tokens(folder / "train.bin", self.text, split.train, tokenizer)
-        val_counts, val_bytes = write_tokens(folder / "val.bin", self.text, split.val, tokenizer)
-        stored = {name: self.known[name] for name in ("text", "held_out", "size", "distinct")}
-        stored |= {"train_tokens": int(counts.sum()), "val_tokens": int(val_counts.sum())}
-        stored |= {"val_bytes": val_bytes, "counts": counts.tolist()}
+        folder = self.root / f"{self.name}-{getattr(choice, 'digest', choice)!s:.16}"
+        if isinstance(choice, Tokenizer):  # a run's own may have been trained for another folder
+            for path in self.root.glob(f"{self.name}-*/vocabulary.json"):
+                if path.read_bytes() == choice.serialise():
+                    folder = path.parent
+        if corpus := prepared(folder, self.record):
+            return corpus
+        if not self.held.size:  # the memo has answered so far
+            self.read()
+        if isinstance(choice, int):
+            choice = BytePairs.trained(self.train.sample(), choice)
+        elif isinstance(choice, str):
+            choice = BytePairs.named(choice)
+        folder.mkdir(0o700, exist_ok=True)
+        write(folder / "vocabulary.json", choice.serialise())
+        counts = write_tokens(folder / "train.bin", self.train, choice)
+        stored = {
+            "size": self.size,
+            "counts": counts,
+            "train_tokens": sum(counts),
+            "val_tokens": sum(write_tokens(folder / "val.bin", self.held, choice)),
+            "val_bytes": text_bytes(self.held.blocks()),
+        }
         write(folder / "corpus.json", json.dumps(stored).encode())
+        return Corpus(folder, self.record)
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps([1, *parts]).encode()).hexdigest()[:24]  # runs store these
-
-
-def fingerprint(source: Source, sources: Sources) -> object:
-    """Changes whenever a file's content does, or the way that it is read."""
-    if isinstance(source, str):
-        return source
-    with source.open("rb") as file:
-        content = hashlib.file_digest(file, "sha256").hexdigest()
-    return content, suffix(source), sources.is_named(source)
+def split(train: Text, held: Text, ancestors: list[Corpus | None], notes: list[str]) -> str | None:
+    """Split the text in place. Returns why the held-out part is not known to be unseen, if so."""
+    given = held.size
+    if not given:
+        hold_out(train, held)
+    if not held.size:
+        raise HeedError(f"too little text: {train.size - 1} bytes leave nothing to hold out")
+    size = train.size
+    overlap = Overlap(held, train.blocks(), size)
+    overlap.drop_copies(train)
+    if given and train.size < size / 2:
+        raise HeedError("--val holds most of the training text itself; give it other text")
+    if copies := size - train.size:
+        notes.append(
+            f"left {copies:,} bytes ({copies / size:.2%}) out of training: lines that are also "
+            "in the held-out text"
+        )
+    if len(overlap.unseen(held)) < held.size / 2:
+        return "the text repeats itself"
+    for ancestor in ancestors:
+        if not ancestor:
+            return "the prepared tokens of a run behind --init are gone"
+        encode = ancestor.tokenizer.encode
+        if encode("e\u0301") == encode("\xe9"):  # its tokens spell composed letters, as ours will
+            parts = documents(held.read(0))
+            held.replace([BOUNDARY.join(normalize("NFC", part).encode() for part in parts)])
+        unseen = Overlap(held, ancestor.spelled(ancestor.train), ancestor.size).unseen(held)
+        seen = 1 - len(unseen) / held.size
+        if seen > 1 - NEGLIGIBLE:
+            return "the run in --init has trained on all of this text"
+        if seen > NEGLIGIBLE:
+            notes.append(f"not scoring {seen:.0%} of the held-out text, which --init trained on")
+            held.replace([unseen])
+    return None
 
 
 def revision(source: str) -> str | None:
-    """Of a data set on the Hub, if the Hub answers."""
+    """Of a data set, if the Hub answers. One in a local folder is read afresh every time."""
     from huggingface_hub import dataset_info  # slow to import
 
+    if Path(source[3:]).exists():
+        return str(time.time())
     try:
-        return None if os.path.exists(source[3:]) else dataset_info(source[3:], timeout=10).sha
+        return dataset_info(source[3:], timeout=10).sha
     except Exception:  # if it has to be read, reading will say what is wrong
         return None
 
 
-def encode(text: Text, spans: list[Span], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, int]]:
-    """Chunks of tokens, each with the bytes of text that it stands for."""
-
-    def work(chunk: list[str]) -> tuple[np.ndarray, int]:
-        return tokenizer.encode_documents(chunk), sum(len(part.encode()) for part in chunk)
-
-    yield np.array([tokenizer.opening]), 0
-    yield from parallel(work, text.chunks(spans))
-
-
-def write_tokens(
-    path: Path, text: Text, spans: list[Span], tokenizer: Tokenizer
-) -> tuple[np.ndarray, int]:
-    """Returns how often each token occurs, and the bytes of text."""
-    counts, total = np.zeros(tokenizer.size, np.int64), 0
-    with replacing(path) as file, progress_bar("tokenising", length(spans)) as advance:
-        for ids, size in encode(text, spans, tokenizer):
-            file.write(ids.astype(token_type(tokenizer)).tobytes())
-            counts += np.bincount(ids, minlength=tokenizer.size)
-            total += size
-            advance(size)
-    return counts, total
-
-
-def read_tokens(
-    names: Sequence[str], options: Reading, tokenizer: Tokenizer
-) -> tuple[np.ndarray, int]:
-    """All the tokens of some sources, copies too, held in memory; and their bytes of text."""
-    sources = Sources(names, options)
-    with tempfile.TemporaryFile() as scratch:
-        text = Text(scratch, shuffle=options.lines)
-        chunks, sizes = zip(*encode(text, [text.append_sources(sources)], tokenizer), strict=True)
-    sources.report()
-    if not sum(sizes):
-        raise HeedError(f"there is no text in {', '.join(names)}")
-    return np.concatenate(chunks), sum(sizes)
+def digest(blocks: Iterable[bytes]) -> str:
+    hashed = hashlib.sha256(METHOD)
+    for block in blocks:
+        hashed.update(block)
+    return hashed.hexdigest()[:12]

@@ -18,7 +18,7 @@ def demo_text() -> str:
     )
 
 
-def demo_file(folder: Path) -> Path:
+def demo_file(folder: Path) -> str:
     notice("no SOURCE given: using the demo text, Python's language reference")
     write(folder / "demo.txt", demo_text().encode())
-    return folder / "demo.txt"
+    return str(folder / "demo.txt")

@@ -1,9 +1,9 @@
 """From bytes to text, in bounded memory."""
 
-import codecs
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,9 @@ from xopen import xopen
 from common.messages import HeedError, first_line, listing
 
 PIECE = 2**20  # characters of plain text read at once
-MAX_RECORD = 2**26  # characters in a line, or in one row of a table
+MAX_RECORD = 2**28  # characters in a line, a row or a file that has to be held whole
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
-MAGIC = {b"%PDF-": ".pdf", b"{\\rtf": ".rtf"}  # formats that could pass for text
-FORMATS = {
-    "a PDF file; save it as text": ".pdf",
-    "a Word or other office document; save it as text": ".doc .docx .odt .pages .ppt .pptx .rtf",
-    "an e-book; save it as text": ".epub .mobi",
-    "a spreadsheet; save it as CSV": ".xls .xlsx .ods .numbers",
-    "a pickle; save it as text or JSON Lines": ".pkl .pickle",
-    "an archive; unpack it and name the folder": ".zip .tar .tgz .7z .rar",
-}
+PACKAGED = (b"%PDF-", b"{\\rtf", b"PK\3\4", b"\xd0\xcf\x11\xe0")  # how such files begin
 
 
 def unpacked_name(path: Path) -> str:
@@ -44,43 +36,44 @@ def open_bytes(path: Path) -> Iterator[Any]:
     except HeedError:
         raise
     except Exception as error:
-        cause = getattr(error, "strerror", None) or f"it is damaged ({first_line(error)})"
-        raise HeedError(f"cannot read {path}: {cause}") from None
-
-
-def bounded(record: str, source: object) -> str:
-    if len(record) > MAX_RECORD:
-        raise HeedError(f"{source} has a record of over {MAX_RECORD:,} characters; split it up")
-    return record
+        raise HeedError(f"it cannot be read, or is damaged ({first_line(error)})") from None
 
 
 def read_text(path: Path, encoding: str, by_line: bool = False) -> Iterator[str]:
-    """Pieces or lines. A NUL is refused: it means a binary file, or UTF-16 read as bytes."""
-
-    def not_text(kind: str, where: str = "byte 0") -> HeedError:
-        # A name alone proves nothing, as manual.doc shows, so it only words the refusal.
-        for description, suffixes in FORMATS.items():
-            if kind in suffixes.split():
-                return HeedError(f"{path} is {description}")
-        return HeedError(
-            f"{path} is not {encoding} text (at {where}); if it is text, name its encoding with "
-            "--encoding, such as cp1256, cp1252 or utf-16"
-        )
-
+    """Lines, or pieces that end with a line where they can."""
     with open_bytes(path) as raw:
-        if kind := MAGIC.get(raw.peek(5)[:5]):
-            raise not_text(kind)
-        file, kind, offset = io.TextIOWrapper(raw, encoding), suffix(path), 0
+        if raw.peek(8).startswith(PACKAGED):
+            raise HeedError("it is a PDF, an office file or an archive; save it as text or CSV")
+        file = io.TextIOWrapper(raw, encoding)
+        rest = MAX_RECORD + 1 if by_line else PIECE
+        offset = 0
         try:
-            while piece := file.readline(MAX_RECORD + 1) if by_line else file.read(PIECE):
-                if "\0" in piece:
-                    raise not_text(kind, f"offset {offset + piece.index(chr(0))}, a NUL")
-                yield bounded(piece if offset else piece.removeprefix("\ufeff"), path)
+            while piece := file.read(0 if by_line else PIECE) + file.readline(rest):
+                if "\0" in piece:  # a binary file, or UTF-16 read as bytes
+                    raise not_text(encoding, f"a NUL at offset {offset + piece.index(chr(0))}")
+                yield bounded(piece if offset else piece.removeprefix("\ufeff"))
                 offset += len(piece)
         except UnicodeDecodeError as error:
-            raise not_text(kind, f"byte {raw.tell() - len(error.object) + error.start}") from None
-        except UnicodeError:  # UTF-16 with no byte order mark
-            raise not_text(kind) from None
+            at = raw.tell() - len(error.object) + error.start
+            raise not_text(encoding, f"at byte {at}") from None
+
+
+def not_text(encoding: str, where: str) -> HeedError:
+    return HeedError(
+        f"it is not {encoding} text ({where}); if it is text, name its encoding with "
+        "--encoding, such as cp1256, cp1252 or utf-16"
+    )
+
+
+def bounded(record: str) -> str:
+    if len(record) > MAX_RECORD:
+        raise HeedError(f"it has a record of over {MAX_RECORD:,} characters; split it up")
+    return record
+
+
+def read_whole(path: Path, encoding: str) -> str:
+    pieces = islice(read_text(path, encoding), MAX_RECORD // PIECE + 1)
+    return bounded("".join(pieces))
 
 
 def read_utf8(path: Path) -> str:
@@ -88,7 +81,7 @@ def read_utf8(path: Path) -> str:
     if path.stat().st_size > MAX_RECORD:
         raise HeedError(f"{path} is over {MAX_RECORD:,} bytes; use a part of it")
     try:
-        text = "".join(read_text(path, "utf-8"))
+        text = read_whole(path, "utf-8")
     except HeedError:
         raise HeedError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if not text.strip():
@@ -96,19 +89,13 @@ def read_utf8(path: Path) -> str:
     return text
 
 
-def codec(encoding: str) -> str:
-    """Python's own name for the encoding."""
+def check_encoding(paths: list[Path], encoding: str) -> None:
+    """Most single-byte encodings accept any bytes, and would garble UTF-8 files in silence."""
     try:
-        "".encode(encoding)  # refuses codecs that are not for text, such as hex
+        if "é".encode(encoding, "replace").endswith("é".encode()):  # it is UTF-8
+            return
     except LookupError:
         raise HeedError(f"--encoding {encoding} is unknown; try cp1256, cp1252 or utf-16") from None
-    return codecs.lookup(encoding).name
-
-
-def check_encoding(paths: Iterable[Path], encoding: str) -> None:
-    """Most single-byte encodings accept any bytes, and would garble UTF-8 files in silence."""
-    if codec(encoding).startswith("utf-8"):
-        return
     if wrong := [str(path) for path in paths if is_utf8_beyond_ascii(path)]:
         raise HeedError(
             f"--encoding {encoding} would garble UTF-8 text in {listing(wrong)}; "

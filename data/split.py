@@ -1,194 +1,115 @@
-"""Which text is held out: passages that the weights have never seen, in any copy.
+"""The held-out text, in two rules: hold out passages by their hash, and drop their copies."""
 
-The passages lie around seeds: the shingles with the lowest hashes. So the text alone decides them,
-and a corpus that has grown picks, of its old text, only passages that it held out before.
-"""
-
-import base64
 import math
-import zlib
-from dataclasses import dataclass, field
-from typing import Any
+import random
+from collections.abc import Iterable
+from itertools import chain, compress, pairwise
 
 import numpy as np
 
-from common.messages import HeedError
-from data.copies import Overlap, Sample, drawn_lines, snap
-from data.text import BOUNDARY, Span, Text, length, merged, without
+from data.lines import HASHES, STRETCH, Lines, edges_after
+from data.text import Text, cut, parallel
 
-MAX_PASSAGE, MAX_PASSAGES = 8192, 2**14
-MIN_SIZE = 2**14  # bytes that even one line, repeated, is planned as
-FLATTERS = "the score says little about new text"
-REPEATS = f"the text repeats itself, so training holds the held-out part: {FLATTERS}"
-ALL_SEEN = f"the run in --init has trained on all of this text: {FLATTERS}"
-MAYBE_SEEN = (
-    "the prepared tokens of the run in --init are gone, so it may have trained on "
-    "the text that is now held out; if so, give --val some other text"
-)
-
-
-@dataclass
-class Split:
-    train: list[Span]
-    val: list[Span]
-    size: int  # bytes of the sources, with copies counted once
-    # For the run's config.yaml. Seeds up to `threshold`, with `passage` bytes around them, were
-    # trained on neither by this run nor by those it started from, whose tokens are `earlier`.
-    record: dict[str, Any] = field(default_factory=lambda: {"threshold": 0.0, "passage": 0})
-    notes: list[str] = field(default_factory=list)
+PASSAGE = 1024  # bytes, on average
+FEWEST_PASSAGES = 16  # a small text has shorter passages, to hold out about this many
+SHORT_DOCUMENT = 4096  # bytes; up to here, a document is one passage
+PRIME = 65521  # a hash's remainder by this says nothing about the hash's size
+STOCK = 8  # what training holds more often than this is a stock phrase, and no copy
+# To bound time and memory, only a share of a large text's stretches is compared.
+COMPARED = 2**21
+LEAST_SHARE = 1 / 16
+MOST_HELD = 2**19
 
 
-@dataclass
-class Earlier:
-    """What the weights of --init were trained on."""
+def hold_out(text: Text, held: Text) -> None:
+    """Rule 1: move the passages whose hash is under the share from `text` to `held`."""
+    # Enough for a steady score, and never a large part.
+    wanted = min(text.size // 10, int(50 * math.sqrt(text.size)), 2**21)
+    size = min(PASSAGE, wanted / FEWEST_PASSAGES)
+    passages: list[bytes] = []
 
-    text: Span  # as much of it as is at hand
-    complete: bool
-    held: int  # bytes that the last of those runs held out of its sources
-    record: dict[str, Any]  # of that run's split; empty for format 1
+    def divide(block: bytes) -> bytes:
+        lines = Lines(block)
+        documents = edges_after(lines.boundary)
+        document = documents.searchsorted(lines.edges[1:])  # of each line
+        picked = lines.hashes(lines.bounds) % PRIME * size < lines.sizes * PRIME
+        picked &= np.diff(documents)[document - 1] > min(SHORT_DOCUMENT, wanted)
+        cuts = edges_after(picked | (documents[document] == lines.edges[1:]))
+        chosen = lines.hashes(lines.bounds[cuts]) < wanted / text.size * HASHES
+        spans = [*compress(pairwise(lines.edges[cuts].tolist()), chosen)]
+        kept = without(block, spans)
+        if len(kept) < len(block) / 2:  # one passage, over and over
+            return block
+        passages.extend(block[start:end] for start, end in spans)
+        return kept
 
-
-def budget(size: int) -> int:
-    """Bytes to hold out: enough for a steady score, and never a large part."""
-    return min(size // 10, int(50 * math.sqrt(size)), 2**21)
-
-
-def distinct(sample: Sample, total: int) -> int:
-    size = sample.size()
-    return total if size > 0.9 * total else size  # any text repeats a little
-
-
-def given_split(text: Text, whole: Span, val: Span, earlier: Earlier | None) -> Split:
-    """With --val: whatever the sources share with it is left out of training."""
-    total = length([whole])
-    copies = merged(Overlap(text, [val], whole).copies + drawn_lines(text, whole, val))
-    train = without([whole], copies)
-    if total and length(train) <= total // 100:
-        raise HeedError("--val holds the training text itself; give it other text, or leave it out")
-    size = distinct(Sample(text, whole), total) * length(train) // max(1, total)
-    split = Split(trimmed(text, train), [val], max(size, min(length(train), MIN_SIZE)))
-    if copies:
-        split.notes.append(f"left {length(copies):,} bytes out of training: --val holds them too")
-    if earlier and (seen := length(Overlap(text, [val], earlier.text).originals)):
-        split.notes.append(f"the run in --init has trained on {seen:,} bytes of --val")
-    return split
+    text.replace(parallel(divide, text.blocks()))
+    if sum(map(len, passages)) < wanted / 4:  # too few of them differ, so the end is held out
+        tail = text.read(text.size - wanted)
+        passages.append(tail[cut(tail[:-1], 0) :])
+        text.truncate(text.size - len(passages[-1]))
+    passages.sort()  # the threads found them in any order
+    random.Random(0).shuffle(passages)  # so that the first part is a fair sample too
+    held.append(b"".join(passages))
 
 
-def own_split(text: Text, whole: Span, earlier: Earlier | None, pinned: list[Span]) -> Split:
-    """Without --val. `pinned` are the passages that a resumed run held out of this very text."""
-    total, sample = length([whole]), Sample(text, whole)
-    size = distinct(sample, total)
-    wanted = max(budget(size), min(total // 10, 256))
-    split = Split([], [], max(size, min(total, MIN_SIZE)))
-    held, record = passages(text, sample, wanted)
-    if length(held) < min(wanted / 2, 128):  # the text has few letters, or few different ones
-        held, record = [(text.cut(total - wanted, total, reach=4), total)], split.record
-    if pinned:
-        held = pinned
-    elif earlier:
-        unseen, split.record = unseen_passages(text, sample, wanted, earlier)
-        # Even a little text that is surely unseen makes a better score than any that is not.
-        if length(unseen) >= min(wanted / 4, 128 if earlier.complete else math.inf):
-            held = unseen
-        else:
-            split.notes.append(ALL_SEEN if earlier.complete else MAYBE_SEEN)
-    else:
-        split.record = record
-    if pinned or earlier:  # the text alone would not lead a resume to them again
-        split.record["passages"] = packed(held)
+class Overlap:
+    """Rule 2: how often a training text of `size` bytes holds each held-out line and stretch."""
 
-    overlap = Overlap(text, held, whole)
-    train = without([whole], held + overlap.copies)
-    if mostly_copies := length(train) < total / 2:  # too little would be left to train on
-        train, split.record["threshold"] = without([whole], held), 0.0
-    if total and (mostly_copies or overlap.stock > 0.9):
-        split.notes.append(REPEATS)
-    elif size < total:
-        split.notes.append(f"with copies counted once, the {total:,} bytes are about {size:,}")
-    split.train, split.val = trimmed(text, train), trimmed(text, held)
-    return split
+    def __init__(self, held: Text, training: Iterable[bytes], size: int) -> None:
+        self.share = min(1, max(COMPARED / size, LEAST_SHARE), MOST_HELD / held.size)
+        hashes = [Lines(block).marks(self.share)[0] for block in held.blocks()]
+        self.table = np.unique(np.concatenate(hashes))
+        self.counts = np.zeros(len(self.table) + 1, int)
+        self.counts[-1] = STOCK  # for all that is not in the table
+        self.suspects = []  # each block's marks that may yet prove rare, which are few
+        for edges, slots, owners, weights in parallel(self.look_up, training):
+            np.add.at(self.counts, slots, 1)
+            rare = self.counts[slots] <= STOCK
+            spans = edges[owners[rare, None] + [0, 1]]
+            self.suspects.append((spans, slots[rare], owners[rare], weights[rare]))
 
+    def look_up(self, block: bytes) -> tuple:
+        """The block's edges and marks, with each hash turned into its place in the table, or -1."""
+        lines = Lines(block)
+        hashes, owners, weights = lines.marks(self.share)
+        order = hashes.argsort()  # searching in order is several times faster
+        slots = np.empty_like(order)
+        slots[order] = self.table[:-1].searchsorted(hashes[order])
+        slots[self.table[slots] != hashes] = -1
+        return lines.edges, slots, owners, weights
 
-def unseen_passages(
-    text: Text, sample: Sample, wanted: int, earlier: Earlier
-) -> tuple[list[Span], dict[str, Any]]:
-    """The earlier text tells exactly what is unseen; without it, the earlier threshold must do."""
-    bounds = {name: earlier.record.get(name, 0) for name in ("threshold", "passage")}
-    sample.drop_shared(earlier.text)
-    if earlier.complete:  # most of what is new should be learnt
-        held, record = passages(text, sample, min(wanted, earlier.held + sample.size() // 4))
-    else:
-        held, record = passages(text, sample, wanted, **bounds)
-    held = without(held, Overlap(text, held, earlier.text).originals)
-    return held, {name: min(bound, record[name]) for name, bound in bounds.items()}
+    def copies(self, slots: np.ndarray, owners: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """For each mark, whether its line is a copy."""
+        rare = (self.counts[slots] > 0) & (self.counts[slots] <= STOCK)
+        return np.bincount(owners, weights * rare)[owners] > 1 / 2
 
+    def drop_copies(self, training: Text) -> None:
+        training.replace(
+            without(block, np.unique(spans[self.copies(*marks)], axis=0))
+            for block, (spans, *marks) in zip(training.blocks(), self.suspects, strict=True)
+        )
+        self.counts[self.counts <= STOCK] = 0
 
-def passages(
-    text: Text, sample: Sample, wanted: int, threshold: float = 1, passage: int = MAX_PASSAGE
-) -> tuple[list[Span], dict[str, Any]]:
-    """About `wanted` bytes around the best seeds, and the record of that choice."""
-    # Long passages keep the text running; many of them keep the score steady.
-    passage = max(1, min(passage, int(16 * math.sqrt(wanted)), wanted))
-    # A short document is taken whole, so its few shingles must give it a passage's chance.
-    ranks = sample.found["hash"] / 2**64 * np.minimum(sample.per_document() / passage, 1)
-    chosen, size, reached = set[Span](), 0, 0.0
-    for seed in np.argsort(ranks, kind="stable"):
-        start, end = span = around(text, int(sample.found["start"][seed]), passage)
-        if ranks[seed] > threshold or len(chosen) == MAX_PASSAGES:
-            break
-        if span not in chosen:
-            if size + (end - start) / 2 > wanted:
-                break
-            chosen.add(span)
-            size += end - start
-        reached = float(ranks[seed])
-    return merged(chosen), {"threshold": reached, "passage": passage}
+    def unseen(self, held: Text) -> bytes:
+        """The rule turned round: the held-out text without the lines that training holds."""
+        kept = []
+        for block in held.blocks():
+            edges, slots, owners, weights = self.look_up(block)
+            sizes = np.diff(edges)
+            is_stock = self.counts[slots] > STOCK
+            stock = is_stock[: len(sizes)]
+            seen = self.copies(slots, owners, weights)[: len(sizes)]
+            # A short line or one stretch recurs by chance, but a long line or all of a line's
+            # stretches only in text that repeats itself.
+            seen |= stock & (sizes > STRETCH)
+            seen |= np.isclose(np.bincount(owners, weights * is_stock) - stock, 1)
+            # Other stock lines go with the line before them, or little else might be left.
+            leaders = np.maximum.accumulate(np.arange(len(seen)) * (seen | ~stock))
+            kept.append(without(block, compress(pairwise(edges), seen[leaders])))
+        return b"".join(kept)
 
 
-def around(text: Text, at: int, passage: int) -> Span:
-    """The document at this offset if it is short, or else the lines on both sides of it."""
-    before = text.read(max(0, at - passage), at).rpartition(BOUNDARY)[2]
-    after = text.read(at, at + passage).partition(BOUNDARY)[0]
-
-    def reach(side: bytes) -> int:
-        # A run of short lines is a list, and if sorted, it would take all that begin alike.
-        near = b"\n".join(side[: passage // 2].split(b"\n")[: max(2, passage // 64)])
-        line = near.rfind(b"\n")
-        return line if len(side) > len(near) and line >= len(near) / 2 else len(near)
-
-    if len(before) + len(after) < passage:
-        return snap(text, at - len(before) - 1), at + len(after)
-    return snap(text, at - reach(before[::-1]) - 1), snap(text, at + reach(after))
-
-
-def trimmed(text: Text, spans: list[Span]) -> list[Span]:
-    """A document's span starts with its boundary, for which a token file has its opening token."""
-    opening = [
-        (start, start + 1) for start, _ in spans[:1] if text.read(start, start + 1) == BOUNDARY
-    ]
-    return without(spans, opening)
-
-
-def packed(spans: list[Span]) -> str:
-    """Thousands of spans as one short string, for config.yaml."""
-    steps = np.diff(np.ravel(spans), prepend=0).astype("<i8")
-    return base64.b64encode(zlib.compress(steps.tobytes())).decode()
-
-
-def unpacked(passages: str | None) -> list[Span]:
-    if not passages:
-        return []
-    edges = np.frombuffer(zlib.decompress(base64.b64decode(passages)), "<i8").cumsum().tolist()
-    return list(zip(edges[0::2], edges[1::2], strict=True))
-
-
-def legacy_split(text: Text, size: int) -> Split:
-    """That of format 1: a block at the end of each of a few equal stretches."""
-    held = budget(size)
-    blocks = max(1, min(8, held // 1024))
-    ends = (size * block // blocks for block in range(1, blocks + 1))
-    reach = max(4, min(4096, held // blocks // 4))
-    val = [
-        (text.cut(end - held // blocks, size, reach), text.cut(end, size, reach)) for end in ends
-    ]
-    return Split(without([(0, size)], val), val, size)
+def without(block: bytes, spans: Iterable) -> bytes:
+    edges = [0, *chain(*spans), None]
+    return b"".join(block[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))

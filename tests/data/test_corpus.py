@@ -1,5 +1,7 @@
 import json
 import os
+import random
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -12,12 +14,11 @@ import data.corpus
 import data.records
 import data.text
 from common.messages import HeedError
-from configs.settings import Reading
-from data.batches import Windows
-from data.corpus import kept_corpus, read_tokens
+from configs.settings import Reading, TextOptions
+from data.corpus import kept_corpus, read_tokens, survey
 from data.demo import demo_text
 from data.tokenizer import BytePairs, read_tokenizer
-from tests.support import ARABIC
+from tests.support import ARABIC, ROOT
 
 VAL = "held out"
 
@@ -32,6 +33,7 @@ def test_chunked_tokens_are_those_of_the_whole_text(prepare, text, monkeypatch):
     assert corpus.counts.tolist() == np.bincount(corpus.train).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text", [" " * 1_200_000 + "x", "你" * 100_000], ids=["blanks", "no spaces"]
 )
@@ -43,7 +45,7 @@ def test_text_with_no_place_to_cut_survives(prepare, text):
 def test_the_vocabulary_comes_from_all_of_the_training_text_and_none_of_the_rest(
     prepare, monkeypatch
 ):
-    monkeypatch.setattr(data.text, "VOCABULARY_SAMPLE", 100_000)
+    monkeypatch.setattr(data.text, "SAMPLE", 400_000)
     corpus = prepare(" first" * 90_000 + " last" * 90_000, 300, val=" quiz" * 90_000)
     sizes = [len(corpus.tokenizer.encode(word)) for word in (" first", " last", " quiz")]
     assert sizes == [1, 1, 5]
@@ -73,7 +75,7 @@ def test_tokens_are_reused_only_for_the_same_text_tokenizer_and_split(prepare, m
 
 def test_an_interrupted_or_cut_preparation_is_not_taken_for_a_whole_one(prepare, monkeypatch):
     def interrupted(*_):
-        yield np.array([1, 2, 3]), 3
+        yield np.array([1, 2, 3])
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -115,7 +117,7 @@ def test_a_prepared_encoding_is_not_downloaded_again(prepare, monkeypatch):
     first = prepare(demo_text()[:5000], "gpt2")
     monkeypatch.setattr(tiktoken, "get_encoding", offline)
     assert prepare(demo_text()[:5000], "gpt2").folder == kept_corpus(first.run).folder
-    assert first.tokenizer.digest == known.digest
+    assert first.tokenizer.ranks == known.ranks
     with pytest.raises(HeedError, match="--tokenizer bpe"):
         prepare("other text", "gpt2")
 
@@ -151,10 +153,29 @@ def test_the_demo_text_repeats_no_paragraph():
     assert len(set(paragraphs)) == len(paragraphs) > 1000
 
 
-def test_a_pass_takes_each_window_once_however_it_is_batched():
-    windows = Windows(np.arange(1000), 10, seed=0)
-    first, second = windows.take(0, 98), windows.take(98, 98)
-    assert len(set(first[:, 1:].flat)) == 980 and (np.diff(first) == 1).all()
-    assert not np.array_equal(first, second)
-    again = Windows(np.arange(1000), 10, seed=0).take(95, 6)
-    assert np.array_equal(again, np.concatenate([first[95:], second[:3]]))
+def test_a_folder_of_an_earlier_version_needs_only_its_oldest_entries(tmp_path):
+    (old,) = (ROOT / "tests/format-2/heed-tokens").iterdir()
+    folder = shutil.copytree(old, tmp_path / "heed-tokens" / old.name)
+    stored = json.loads((folder / "corpus.json").read_bytes())
+    oldest = "text", "size", "train_tokens", "val_tokens", "val_bytes", "counts"
+    (folder / "corpus.json").write_text(json.dumps({key: stored[key] for key in oldest}), "utf-8")
+    record = {"corpus": stored["text"], "tokens": old.name, "settings": {"data_dir": str(tmp_path)}}
+    corpus = kept_corpus(record)
+    assert len(corpus.train) == stored["train_tokens"] and corpus.record["unseen"] is True
+    assert corpus.record["corpus"] == stored["text"]
+    assert kept_corpus(record | {"unseen": False}).record["unseen"] is False
+    assert kept_corpus({"settings": record["settings"]}) is None
+
+
+def test_the_survey_gives_the_size_and_the_common_characters(saved, tmp_path):
+    common = [chr(0x4E00 + n) for n in range(500)]
+    text = "".join(random.Random(0).choices(common, k=20_000)) + "rare"
+    options = TextOptions(sources=(str(saved({"a.txt": text})),), data_dir=str(tmp_path))
+    for _ in ("read", "remembered"):
+        with survey(options) as surveyed:
+            assert (surveyed.size, surveyed.alphabet) == (len(text.encode()), 500)
+
+
+def test_a_runs_own_tokenizer_finds_the_tokens_that_it_was_trained_for(prepare):
+    first = prepare(demo_text()[:5000], 300)
+    assert prepare(demo_text()[:5000], first.tokenizer, resumed=first.run).record == first.record

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 
@@ -12,7 +13,8 @@ import pytest
 import data.readers
 from common.messages import HeedError
 from configs.settings import Reading
-from data.records import documents
+from data.sources import Sources
+from data.text import Text, documents
 from tests.support import ARABIC
 
 POEM = f"{ARABIC}\n\n\nsecond\u2029third\x85\n"
@@ -20,12 +22,18 @@ CELLS = ["null", "NA", "007", 'a "quote", a comma; and\na line', ARABIC]
 QUOTED = ['"' + cell.replace('"', '""') + '"' for cell in CELLS]
 
 
+def read_source(source, **options):
+    text = Text(io.BytesIO())
+    Sources([str(source)], Reading(**options)).read_into(text)
+    return documents(text.read(0))[:-1]
+
+
 @pytest.fixture
 def read(tmp_path):
     def call(name, content=None, **options):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return ["".join(document) for document in documents(tmp_path / name, Reading(**options))]
+        return read_source(tmp_path / name, **options)
 
     return call
 
@@ -47,7 +55,7 @@ def test_text_is_the_same_however_it_was_saved(read, content):
 @pytest.mark.parametrize("encoding", ["cp1256", "utf-16", "utf-16-le"])
 def test_another_encoding_is_never_guessed(read, encoding):
     saved = ARABIC.encode(encoding)
-    with pytest.raises(HeedError, match=r"book.txt .*(byte|offset) \d+.*--encoding"):
+    with pytest.raises(HeedError, match=r"book.txt: .*(byte|offset) \d+.*--encoding"):
         read("book.txt", saved)
     assert read("book.txt", saved, encoding=encoding) == [ARABIC]
 
@@ -80,18 +88,24 @@ def test_json_in_its_usual_shapes(read):
         == read("a.JSONL.gz", gzip.compress(lines.encode()))
         == CELLS
     )
-    for content in (records, CELLS, {"version": 1, "data": records}, {"text": CELLS}, {"x": CELLS}):
+    for content in (
+        records,
+        CELLS,
+        {"version": 1, "data": records},
+        {"text": CELLS},
+        {"data": CELLS},
+    ):
         assert read("a.json", json.dumps(content)) == CELLS
 
 
 def test_parquet_and_a_local_data_set(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"body": [*CELLS, None]}), tmp_path / "train.parquet")
     for source in (tmp_path / "train.parquet", f"hf:{tmp_path}"):
-        assert ["".join(text) for text in documents(source, Reading(column=("body",)))] == CELLS
+        assert read_source(source, column=("body",)) == CELLS
         with pytest.raises(HeedError, match="columns are body.*--column"):
-            list(documents(source, Reading()))
+            read_source(source)
     with pytest.raises(HeedError, match="--split"):
-        list(documents(f"hf:{tmp_path}", Reading(split="absent")))
+        read_source(f"hf:{tmp_path}", split="absent")
 
 
 @pytest.mark.parametrize(
@@ -99,35 +113,36 @@ def test_parquet_and_a_local_data_set(tmp_path):
     [
         ("a.csv", "id,body\n1,x", "columns are id, body.*--column"),
         ("a.csv", "id,type,body\n1,text,x\n2,image,y", "columns are id, type, body"),
-        ("a.csv", "text,text\n1,2", "several columns"),
+        ("a.csv", "text,text\n1,2", "columns are text, text"),
         ("a.csv", "text,id\nok,1\na, b,2", "line 3: 3 cells"),
         ("a.csv", 'text,id\n"open,1\nb,2', "quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
-        ("a.jsonl", '{"text": "a"}\n{"text": 7}', "record 2.*int"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "record 2.*body"),
+        ("a.jsonl", '{"text": "a"}\n{"text": [7]}', r"found \[7\].*--column"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "columns are body"),
         ("a.json", '{"text": "a"} {"text": "b"}', ".jsonl"),
-        ("a.parquet", "not parquet", "Parquet"),
+        ("a.parquet", "not parquet", "damaged"),
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "damaged"),
         ("a.txt.xz", lzma.compress(b"abc" * 99)[:30] + b"x" * 60, "damaged"),
         (
             "a.csv",
             ",type,content\n0,text,Hello\n1,image,x",
-            "no column called 'text'.*type, content",
+            "called text.*type, content",
         ),
-        ("a.csv", ",content\n0,text\n1,x", "no column called 'text'"),
+        ("a.csv", ",content\n0,text\n1,x", "called text"),
         ("a.csv", "type\ntext\nimage", "columns are type"),
         ("a.tsv", "id\tbody\n1\taudio, text, video\n2\tx, y", "columns are id, body"),
         ("a.csv", 'id,body\n1,"a; text; b"\n2,"c;d"', "columns are id, body"),
-        ("a.csv", "user,messages\nali,31", "no column called 'text'"),
-        ("a.jsonl", '{"messages": [{"role": "user", "parts": ["x"]}]}', "has role, parts"),
+        ("a.csv", "user,messages\nali,31", "called text"),
+        ("a.jsonl", '{"messages": [{"role": "user", "said": "x"}]}', "has .'role', 'said'"),
         pytest.param("a.json", "[" * 10**5, "not valid JSON", id="deep"),
         pytest.param("a.json", "1" * 5000, "not valid JSON", id="long number"),
-        ("a.json", '{"columns": ["text"], "data": [1]}', "found int"),
-        ("a.doc", "{\\rtf1 words}", "Word.*save it as text"),
+        ("a.json", '{"api_keys": ["sk-1"]}', "columns are api_keys.*--column"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"body": "b"}]}', "columns are body"),
+        ("a.doc", "{\\rtf1 words}", "office.*save it as text"),
         ("a.json", '{"name": "x", "keywords": ["a", "b"]}', "columns are name, keywords"),
         ("a.json", '{"id": {"0": 1}, "body": {"0": "x"}}', "columns are id, body"),
-        ("a.txt", b"%PDF-1.7 \xe2\xe3", "PDF file; save it as text"),
-        ("a.docx", b"PK\3\4\0", "Word.*save it as text"),
+        ("a.txt", b"%PDF-1.7 \xe2\xe3", "PDF.*save it as text"),
+        ("a.docx", b"PK\3\4\0", "office.*save it as text"),
         ("a.png", b"\x89PNG\0\0", "not utf-8 text"),
     ],
 )
@@ -157,10 +172,10 @@ def test_quotes_in_a_plain_tsv_are_text(read, cells, row):
 
 
 @pytest.mark.parametrize("end", ["", "\tneg\t"])
-def test_a_ragged_line_does_not_make_a_tsv_quoted(read, end):
+def test_stray_quotes_in_a_ragged_tsv_never_merge_its_rows(read, end):
     rows = f'id\ttext\tlabel\n1\t"It began\tpos\n2\tPlain\tneg\n3\tit ended."{end}'
-    assert read("a.tsv", rows) == ['"It began', "Plain", 'it ended."']
-    assert read("a.tsv", f'id\ttext\tlabel\n1\t"Hello," she said.{end}') == ['"Hello," she said.']
+    with pytest.raises(HeedError, match="line 4.*quotes"):
+        read("a.tsv", rows)
 
 
 def test_a_title_may_hold_another_separator(read):
@@ -242,3 +257,50 @@ def test_several_columns_are_joined_in_the_order_given(read, tmp_path, name):
 
 def test_lines_are_documents(read):
     assert read("a.txt", "\ufeffemma\r\n\r\nava \nmia", lines=True) == ["emma", "ava", "mia"]
+
+
+def test_every_list_of_records_in_a_file_is_read(read):
+    test, train = [{"text": "one"}], [{"text": "two"}, {"text": "three"}]
+    for content in ({"test": test, "train": train}, {"data": test, "more": {"rows": train}}):
+        assert read("a.json", json.dumps(content)) == ["one", "two", "three"]
+
+
+def test_a_turn_may_hold_its_words_in_parts(read):
+    turns = [{"role": "user", "content": "Hello"}, {"role": "model", "parts": [{"text": "Hi"}]}]
+    assert read("a.jsonl", json.dumps({"messages": turns})) == ["user: Hello\nmodel: Hi"]
+
+
+def test_a_chat_export_is_a_conversation_or_with_column_its_messages(read):
+    messages = [{"from": "A", "text": "Hi"}, {"from": "B", "text": "Hello"}]
+    content = json.dumps({"name": "x", "messages": messages})
+    assert read("a.json", content, column=("text",)) == ["Hi", "Hello"]
+    assert read("a.json") == ["A: Hi\nB: Hello"]
+
+
+@pytest.mark.parametrize("piece", [7, 2**20])
+def test_the_end_of_text_marker_ends_a_document_only_at_the_end_of_a_line(read, piece, monkeypatch):
+    monkeypatch.setattr(data.readers, "PIECE", piece * 5)
+    end = "<|endoftext|>"
+    text = f"{end}\nOne.\n{end}\nTwo.{end}\n{end}\nA {end} is text.\nThree. {end}"
+    assert read("a.txt", text) == ["One.\n", "Two.", f"A {end} is text.\nThree. "]
+    assert read("a.txt", lines=True) == ["One.", "Two.", f"A {end} is text.", "Three. "]
+    assert read("a.jsonl", json.dumps({"text": f"One.{end}"})) == ["One."]
+
+
+def test_a_data_set_that_needs_a_subset_lists_them(saved):
+    card = "---\nconfigs:\n- config_name: en\n  data_files: en.csv\n"
+    card += "- config_name: ar\n  data_files: ar.csv\n---\n"
+    folder = saved({"README.md": card, "en.csv": "text\nHello", "ar.csv": f"text\n{ARABIC}"})
+    with pytest.raises(HeedError, match=r"\['en', 'ar'\]; .*--subset"):
+        read_source(f"hf:{folder}")
+    assert read_source(f"hf:{folder}", subset="ar") == [ARABIC]
+
+
+def test_a_gated_data_set_asks_for_a_login(monkeypatch):
+    def gated(name, *_, **__):
+        message = f"Dataset '{name}' is a gated dataset on the Hub."
+        raise datasets.exceptions.DatasetNotFoundError(message) from OSError("401")
+
+    monkeypatch.setattr(datasets, "load_dataset", gated)
+    with pytest.raises(HeedError, match="hf:someone/set.*gated.*hf auth login"):
+        read_source("hf:someone/set")

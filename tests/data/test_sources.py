@@ -40,20 +40,20 @@ def test_an_untidy_folder_gives_its_text_in_order_and_counts_the_rest(saved, cap
     folder = saved(files)
     assert read(folder, folder / "b.md") == text
     report = capsys.readouterr().err
-    assert report.startswith("read 5 files (2 .md, 1 .log, 1 .py, 1 .txt); skipped ")
-    kinds = ["4 git-ignored", "3 secret", "1 backup", "3 environment", "3 Heed's own", "3 hidden"]
-    assert all(kind in report for kind in [*kinds, "1 not text (c.png)"])
+    assert report.startswith("files read: 5; skipped: 18 (.git, .gitignore, ")
 
 
 def test_secrets_are_known_in_their_usual_guises(saved):
     key = "-----BEGIN RSA PRIVATE KEY-----\nMIIEow"
     files = named("secrets.toml", "credentials.ini", "a.tfvars", "a.tfstate.backup", "secrets.md")
+    files |= named("passwords.md", "secrets/db.txt", "secrets-of-the-sea.txt")
     files |= {
+        "keys.json": '{"api_keys": ["sk-1"]}',
         "a.key.gz": gzip.compress(b"key"),
         "b.yaml": f"key: |\n  {key}",
         "c.py": f"K = '{key}",
     }
-    assert read(saved(files)) == ["secrets.md"]
+    assert read(saved(files)) == ["secrets-of-the-sea.txt"]
 
 
 def test_a_folder_of_utf16_files_is_text_whatever_they_are_called(saved):
@@ -88,7 +88,7 @@ def test_a_glob_does_not_reach_into_runs(saved):
 
 def test_ignore_files_count_only_inside_the_folder_and_never_empty_it(saved):
     files = named("data/a.txt", "data/b.md", "raw/c.txt", "raw/d.pem") | {".gitignore": "*.txt"}
-    folder = saved(files | {"raw/.gitignore": "*\n!package.json", "raw/package.json": '{"a": 1}'})
+    folder = saved(files | {"raw/.gitignore": "*"})
     assert read(folder / "data", folder / "raw") == ["data/a.txt", "data/b.md", "raw/c.txt"]
 
 
@@ -104,10 +104,10 @@ def test_a_file_that_fails_is_skipped_whole_unless_it_was_named(saved, capsys):
     )
     assert read(folder) == ["notes.md", "z.md"]
     report = capsys.readouterr().err
-    assert "read 2 files" in report and "4 unreadable" in report and "columns are item" in report
-    with pytest.raises(HeedError, match="budget.csv has no column"):
+    assert "read: 2; skipped: 4" in report and "columns are item" in report
+    with pytest.raises(HeedError, match="budget.csv: there must be one column"):
         read(folder, folder / "budget.csv")
-    with pytest.raises(HeedError, match="budget.csv has no column"):
+    with pytest.raises(HeedError, match="budget.csv: there must be one column"):
         read(folder / "*.csv")
 
 
@@ -123,9 +123,4 @@ def test_val_inside_the_folder_is_not_trained_on_and_the_report_outlasts_the_rea
     folder = saved(named("a.txt") | {"b.csv": "x,y\n1,2"}, "val")
     for _ in range(2):
         assert prepare(None, val="held out", sources=(str(folder),)).trained == "a.txt"
-        assert "1 held out (val.txt), 1 unreadable (b.csv)" in capsys.readouterr().err
-
-
-def test_an_ignored_folder_that_is_read_after_all_is_not_reported_as_skipped(saved, capsys):
-    assert read(saved(named("raw/a.txt") | {".gitignore": "raw/"})) == ["raw/a.txt"]
-    assert "git-ignored" not in capsys.readouterr().err
+        assert "skipped: 2 (b.csv, val.txt)" in capsys.readouterr().err

@@ -1,0 +1,223 @@
+"""Tables in CSV, JSON or Arrow, or on the Hub. A reader yields each row's chosen cells."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice, pairwise, zip_longest
+from pathlib import Path
+from typing import Any
+
+from common.messages import HeedError, listing
+from configs.settings import Reading
+from data.readers import MAX_RECORD, PIECE, open_bytes, read_text, read_whole, suffix
+
+DEFAULT_COLUMNS = ("text", "messages", "conversations")
+TITLE_ROWS = 20  # how far down a CSV's header may be
+SEPARATORS = ",;\t|"
+LONE = "\0"  # the separator of a table with one column, whose commas are text
+BATCH = 1024  # rows read at once
+DOUBLED_QUOTE = re.compile(r'(^|\t)"[^"\t]*""')
+SPACED_QUOTE = r'(?m)(^|[%s]) +"\w'
+TWO_VALUES = re.compile(r'[]}"] *\n\s*[\[{"]')  # inside one, a comma or colon would stand between
+
+Names = Sequence[str]
+
+
+def matching(names: Iterable[str], wanted: Names) -> list[str]:
+    """The names that spell the wanted columns, or else the default ones, in any letter case."""
+    wanted = wanted or DEFAULT_COLUMNS
+    return [name for one in wanted for name in names if name.strip().lower() == one.strip().lower()]
+
+
+def columns(names: Iterable[str], wanted: Names) -> list[str]:
+    wanted = wanted or matching(names, ())[:1] or ["text"]
+    found = [name for one in wanted for name in names if name == one]
+    if len(found) != len(wanted):
+        found = matching(names, wanted)
+    if len(found) != len(wanted):
+        raise HeedError(
+            f"there must be one column called {' and one called '.join(wanted)}, and the columns "
+            f"are {listing([name[:40] for name in names], 20)}; choose one with --column"
+        )
+    return found
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in value
+    )
+
+
+def csv_rows(path: Path, options: Reading) -> Iterator[list]:
+    def lines(start: int = 0) -> Iterator[str]:
+        return islice(read_text(path, options.encoding, by_line=True), start, None)
+
+    csv.field_size_limit(MAX_RECORD)
+    wanted = options.column or ["text"]  # a cell cannot hold a conversation
+    top = [*islice(lines(), TITLE_ROWS), ""]
+    above, separator = csv_header(top, wanted)
+    is_tsv = separator == "\t" or suffix(path) == ".tsv"
+    quoted = not is_tsv or is_quoted(lines(above))
+    # A leading space belongs to its cell, unless the header or a "quoted cell" has one.
+    spaced = f"{separator} " in top[above] or re.search(SPACED_QUOTE % separator, "".join(top))
+    reader = csv.reader(
+        lines(above),
+        delimiter=separator,
+        quotechar='"' if quoted else None,
+        skipinitialspace=bool(spaced),
+        strict=True,
+    )
+    try:
+        header = next(reader, wanted)
+        chosen = [*map(header.index, columns(header, wanted))]
+        for row in reader:
+            if "".join(row).strip() and row != header:
+                ragged = is_tsv and quoted and len(row) != len(header)  # stray quotes merged rows
+                if ragged or len(row) <= max(chosen) or any(row[len(header) :]):
+                    raise csv.Error(f"{len(row)} cells under {len(header)} columns")
+                yield [row[index] for index in chosen]
+    except csv.Error as error:
+        raise HeedError(
+            f"line {above + reader.line_num}: {error}; a cell that holds a separator, a quote or "
+            'a line break must be in "quotes", with its own quotes doubled'
+        ) from None
+
+
+def csv_header(top: list[str], wanted: Names) -> tuple[int, str]:
+    """The header's line and separator. It has the column, or is as wide as the line below it."""
+    for number, (line, below) in enumerate(pairwise(top)):
+        separator = max(SEPARATORS, key=line.count)
+        names = cells(line, separator)
+        found = matching(names, wanted)
+        if len(names) > 1 and (found or len(names) == len(cells(below, separator))):
+            return number, separator
+        if found and not any(map(str.strip, top[:number])):
+            return number, LONE
+    return 0, ","
+
+
+def cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line.rstrip(separator + "\n")], delimiter=separator))
+
+
+def is_quoted(lines: Iterator[str]) -> bool:
+    """In most TSV files quotes are text. Programs that quote cells leave one of three traces."""
+    header = next(lines, "")
+    tabs = header.count("\t")
+    return '"' in header or any(
+        DOUBLED_QUOTE.search(line) or line.count("\t") != tabs for line in lines if '"' in line
+    )
+
+
+def json_rows(path: Path, options: Reading) -> Iterator[list]:
+    values = json_values(path, options.encoding)
+    first = [*islice(values, 2)]
+    records = unpack(first[0], options.column) if len(first) == 1 else chain(first, values)
+    for record in records:
+        if isinstance(record, dict):
+            yield [record[name] for name in columns(record, options.column)]
+        else:
+            yield [record]
+
+
+def json_values(path: Path, encoding: str) -> Iterator[Any]:
+    """A value on each line, or one in all. `datasets` writes lines under the name .json."""
+    texts: Iterable[str] = read_text(path, encoding, by_line=True)
+    if suffix(path) == ".json" and not TWO_VALUES.search(next(read_text(path, encoding), "")):
+        texts = [read_whole(path, encoding)]
+    decoder = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is pandas' empty cell
+    for above, text in enumerate(texts):
+        try:
+            if text.strip():
+                yield decoder.decode(text.rstrip())
+        except (ValueError, RecursionError) as error:
+            raise HeedError(
+                f"line {above + getattr(error, 'lineno', 1)} is not valid JSON; "
+                "a .json file holds one value, and a .jsonl file one on each line"
+            ) from None
+
+
+def unpack(value: Any, wanted: Names) -> Iterable:
+    """The records in a file's one value."""
+    match value:
+        case list() if not is_conversation(value) or are_records(value, wanted):
+            return value
+        case {"columns": [*names], "data": [[*_], *_] as rows}:
+            return (dict(zip(map(str, names), row, strict=False)) for row in rows)
+        case dict() if matching(value, wanted):  # one record, or whole columns
+            names = columns(value, wanted)
+            table = [value[name] for name in names]
+            if all(
+                isinstance(column, list | dict) and not is_conversation(column) for column in table
+            ):
+                table = [
+                    column.values() if isinstance(column, dict) else column for column in table
+                ]
+                return (dict(zip(names, row, strict=True)) for row in zip_longest(*table))
+        case dict() if "".join(value).isdigit() or are_records(value.values(), wanted):
+            return value.values()
+        case dict() if lists := [*record_lists(value)]:
+            return chain(*lists)
+    return [value]
+
+
+def are_records(values: Iterable, wanted: Names) -> bool:
+    return all(isinstance(value, dict) and matching(value, wanted) for value in values)
+
+
+def record_lists(wrapper: dict) -> Iterator[list]:
+    """All the lists of objects in it, so that none is passed over in silence."""
+    for name, part in wrapper.items():
+        if isinstance(part, dict) and name != "schema":  # which pandas writes beside "data"
+            yield from record_lists(part)
+        elif isinstance(part, list) and (name == "data" or dict in map(type, part)):
+            yield part
+
+
+def arrow_rows(path: Path, options: Reading) -> Iterator[tuple]:
+    import pyarrow.parquet  # slow to import
+
+    with open_bytes(path) as file:
+        if suffix(path) == ".parquet":
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=PIECE)
+            batches = table.iter_batches(
+                BATCH, columns=columns(table.schema_arrow.names, options.column)
+            )
+        else:  # a stream, as `datasets` saves it, or Feather: a stream behind a signature
+            if file.peek(6).startswith(b"ARROW1"):
+                file.read(8)
+            batches = pyarrow.ipc.open_stream(file)
+        for batch in batches:
+            yield from batch_rows(batch.to_pydict(), options)
+
+
+def hub_rows(source: str, options: Reading) -> Iterator[tuple]:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or local folders reach the network
+    import datasets  # slow to import
+
+    try:
+        rows = datasets.load_dataset(
+            source[3:], options.subset, split=options.split, streaming=True
+        )
+        for batch in rows.iter(BATCH):
+            yield from batch_rows(batch, options)
+    except HeedError:
+        raise
+    except Exception as error:  # datasets has no common base for network and format errors
+        # Its message lists the subsets or splits, if that is the trouble, and may end in Python.
+        reason = " ".join(str(error).partition("Example of usage")[0].split())
+        remedy = "check its name, --subset, --split and the network"
+        if "gated" in reason:
+            remedy = "accept its terms on the Hub, and log in with `hf auth login`"
+        raise HeedError(f"{reason.rstrip('.')}; {remedy}") from None
+
+
+def batch_rows(batch: dict[str, list], options: Reading) -> Iterator[tuple]:
+    return zip(*map(batch.pop, columns(batch, options.column)), strict=True)
+
+
+READERS: dict[str, Callable] = dict.fromkeys([".csv", ".tsv"], csv_rows)
+READERS |= dict.fromkeys([".json", ".jsonl", ".ndjson"], json_rows)
+READERS |= dict.fromkeys([".parquet", ".arrow", ".feather"], arrow_rows)
