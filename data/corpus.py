@@ -196,13 +196,15 @@ class Survey:
                 "cannot resume: this is not the corpus that the run was trained on; "
                 "to go on with new text, start a run with --init"
             )
-        unseen = not facts["doubt"]
-        if "corpus" in resumed:  # what the run knew holds as long as the split is the same
-            unseen = resumed.get("tokens", "").startswith(self.name) and resumed["unseen"]
-        self.record = facts | {"unseen": unseen}
+        self.record = facts | {"unseen": not facts["doubt"]}
+        if resumed.get("tokens", "").startswith(self.name):  # the same split again
+            self.record["unseen"] = resumed["unseen"]
+        elif "corpus" in resumed:  # it has trained on another split, which --init must know of too
+            self.record["unseen"] = False
+            self.record["earlier"] = [*facts["earlier"], resumed["tokens"]]
         for note in facts["notes"]:
             notice(note)
-        if not unseen:
+        if not self.record["unseen"]:
             doubt = facts["doubt"] or "the run may have trained on what is held out now"
             notice(f"{doubt}, so the score counts as one on training text")
 

@@ -69,7 +69,7 @@ def turn_text(turn: dict) -> str:
     if turn.keys().isdisjoint([*WORDS, "tool_calls"]):
         raise HeedError(f"a turn needs one of the fields {WORDS}, and has {[*turn]}")
     text = words(turn)
-    return text and f"{turn.get('role') or turn.get('from')}: {text}"
+    return text and f"{turn.get('role') or turn.get('from') or ''}: {text}"
 
 
 def words(value: Any) -> str:

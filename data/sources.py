@@ -104,13 +104,11 @@ class Sources:
                         raise HeedError(errors[-1]) from None
                     text.truncate(before)
         skipped = sorted(Path(source).name for source in self.seen - read)
-        notes = [
-            f"files read: {len(read):,}; skipped: {len(skipped):,} ({listing(skipped)})",
-            *errors[:3],
-        ]
+        summary = f"files read: {len(read):,}; skipped: {len(skipped):,} ({listing(skipped)})"
+        notes = [summary, *errors[:3]] if skipped else []
         if self.names and not text.size:
             raise HeedError("; ".join([f"there is no text in {listing([*self.names])}", *notes]))
-        return notes if skipped else []
+        return notes
 
     def fingerprint(self) -> list:
         """Changes whenever a file's content does, or the way that it is read."""
@@ -130,9 +128,8 @@ def is_clutter(path: Path) -> bool:
     if UNWANTED.match_file(unpacked_name(path)) or not os.access(path, os.R_OK):
         return True
     if path.is_dir():
-        return (
-            path.is_symlink() or is_heeds(path) or any((path / name).exists() for name in MARKERS)
-        )
+        marked = any((path / name).exists() for name in MARKERS)
+        return marked or path.is_symlink() or is_heeds(path)
     if path.is_file():
         with suppress(HeedError), open_bytes(path) as file:
             return bool(TELLTALE.search(file.read(PEEK)))

@@ -25,16 +25,11 @@ def hold_out(text: Text, held: Text) -> None:
     """Rule 1: move the passages whose hash is under the share from `text` to `held`."""
     # Enough for a steady score, and never a large part.
     wanted = min(text.size // 10, int(50 * math.sqrt(text.size)), 2**21)
-    size = min(PASSAGE, wanted / FEWEST_PASSAGES)
     passages: list[bytes] = []
 
     def divide(block: bytes) -> bytes:
         lines = Lines(block)
-        documents = edges_after(lines.boundary)
-        document = documents.searchsorted(lines.edges[1:])  # of each line
-        picked = lines.hashes(lines.bounds) % PRIME * size < lines.sizes * PRIME
-        picked &= np.diff(documents)[document - 1] > min(SHORT_DOCUMENT, wanted)
-        cuts = edges_after(picked | (documents[document] == lines.edges[1:]))
+        cuts = passage_cuts(lines, wanted)
         chosen = lines.hashes(lines.bounds[cuts]) < wanted / text.size * HASHES
         spans = [*compress(pairwise(lines.edges[cuts].tolist()), chosen)]
         kept = without(block, spans)
@@ -51,6 +46,18 @@ def hold_out(text: Text, held: Text) -> None:
     passages.sort()  # the threads found them in any order
     random.Random(0).shuffle(passages)  # so that the first part is a fair sample too
     held.append(b"".join(passages))
+
+
+def passage_cuts(lines: Lines, wanted: int) -> np.ndarray:
+    """The numbers of the lines that begin a passage, and of the one after the last."""
+    size = min(PASSAGE, wanted / FEWEST_PASSAGES)
+    ends = lines.edges[1:]
+    documents = edges_after(lines.boundary)
+    number = documents.searchsorted(ends)  # of each line's document, from 1
+    in_long = np.diff(documents)[number - 1] > min(SHORT_DOCUMENT, wanted)
+    # A line's chance to be picked is its size over a passage's.
+    picked = lines.hashes(lines.bounds) % PRIME * size < lines.sizes * PRIME
+    return edges_after(picked & in_long | (documents[number] == ends))
 
 
 class Overlap:
@@ -89,7 +96,7 @@ class Overlap:
             without(block, np.unique(spans[self.copies(*marks)], axis=0))
             for block, (spans, *marks) in zip(training.blocks(), self.suspects, strict=True)
         )
-        self.counts[self.counts <= STOCK] = 0
+        self.counts[self.counts <= STOCK] = 0  # only stock phrases are left
 
     def unseen(self, held: Text) -> bytes:
         """The rule turned round: the held-out text without the lines that training holds."""

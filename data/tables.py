@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ def csv_rows(path: Path, options: Reading) -> Iterator[list]:
     wanted = options.column or ["text"]  # a cell cannot hold a conversation
     top = [*islice(lines(), TITLE_ROWS), ""]
     above, separator = csv_header(top, wanted)
-    is_tsv = separator == "\t" or suffix(path) == ".tsv"
+    is_tsv = separator == "\t" or separator == LONE and suffix(path) == ".tsv"
     quoted = not is_tsv or is_quoted(lines(above))
     # A leading space belongs to its cell, unless the header or a "quoted cell" has one.
     spaced = f"{separator} " in top[above] or re.search(SPACED_QUOTE % separator, "".join(top))
@@ -115,9 +116,10 @@ def json_rows(path: Path, options: Reading) -> Iterator[list]:
     values = json_values(path, options.encoding)
     first = [*islice(values, 2)]
     records = unpack(first[0], options.column) if len(first) == 1 else chain(first, values)
+    chosen = lru_cache(columns)  # most records have the same fields
     for record in records:
         if isinstance(record, dict):
-            yield [record[name] for name in columns(record, options.column)]
+            yield [record[name] for name in chosen(tuple(record), options.column)]
         else:
             yield [record]
 
@@ -148,19 +150,21 @@ def unpack(value: Any, wanted: Names) -> Iterable:
             return (dict(zip(map(str, names), row, strict=False)) for row in rows)
         case dict() if matching(value, wanted):  # one record, or whole columns
             names = columns(value, wanted)
-            table = [value[name] for name in names]
-            if all(
-                isinstance(column, list | dict) and not is_conversation(column) for column in table
-            ):
-                table = [
-                    column.values() if isinstance(column, dict) else column for column in table
-                ]
+            table = [column_cells(value[name]) for name in names]
+            if all(table):
                 return (dict(zip(names, row, strict=True)) for row in zip_longest(*table))
         case dict() if "".join(value).isdigit() or are_records(value.values(), wanted):
             return value.values()
         case dict() if lists := [*record_lists(value)]:
             return chain(*lists)
     return [value]
+
+
+def column_cells(value: Any) -> Iterable:
+    """Nothing, if the value is a single cell."""
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) and not is_conversation(value) else []
 
 
 def are_records(values: Iterable, wanted: Names) -> bool:
@@ -182,9 +186,8 @@ def arrow_rows(path: Path, options: Reading) -> Iterator[tuple]:
     with open_bytes(path) as file:
         if suffix(path) == ".parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=PIECE)
-            batches = table.iter_batches(
-                BATCH, columns=columns(table.schema_arrow.names, options.column)
-            )
+            names = columns(table.schema_arrow.names, options.column)
+            batches = table.iter_batches(BATCH, columns=names)
         else:  # a stream, as `datasets` saves it, or Feather: a stream behind a signature
             if file.peek(6).startswith(b"ARROW1"):
                 file.read(8)
@@ -209,7 +212,7 @@ def hub_rows(source: str, options: Reading) -> Iterator[tuple]:
         # Its message lists the subsets or splits, if that is the trouble, and may end in Python.
         reason = " ".join(str(error).partition("Example of usage")[0].split())
         remedy = "check its name, --subset, --split and the network"
-        if "gated" in reason:
+        if " gated " in reason:
             remedy = "accept its terms on the Hub, and log in with `hf auth login`"
         raise HeedError(f"{reason.rstrip('.')}; {remedy}") from None
 

@@ -178,6 +178,10 @@ def test_stray_quotes_in_a_ragged_tsv_never_merge_its_rows(read, end):
         read("a.tsv", rows)
 
 
+def test_a_tsv_with_another_separator_has_ordinary_quotes(read):
+    assert read("a.tsv", 'id;text\n1;"a; b"') == ["a; b"]
+
+
 def test_a_title_may_hold_another_separator(read):
     assert read("a.csv", "Sales, by month, 2024\n;\nid;text\n1;a, b") == ["a, b"]
 

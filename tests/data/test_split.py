@@ -266,6 +266,7 @@ def test_a_resume_that_does_not_know_its_corpus_splits_afresh(prepare, capsys):
     corpus = prepare(BOOK, resumed={"corpus": None, "tokens": "gone", "settings": {}})
     assert not corpus.record["unseen"] and "training text" in capsys.readouterr().err
     assert not prepare(BOOK, resumed=corpus.run).record["unseen"]
+    assert not prepare(BOOK, parent=corpus.run).record["unseen"]
     assert prepare(BOOK).record["unseen"]
 
 
