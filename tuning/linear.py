@@ -13,8 +13,6 @@ from tuning import enabled
 
 SMALL = 2**17  # weights; up to here a product costs less than the calls around a better kernel
 MANY = 2**16  # inputs; from here up a better kernel pays for a small matrix too
-FEW = 16  # tokens; for more, it is quicker to convert an 8-bit matrix to floats first
-PARTS = 4  # a core reads several distant places at once much faster than one
 X86 = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -52,6 +50,8 @@ def one_token(x: Tensor) -> bool:
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """F.linear. In fp32 on x86 that may use one core for one token, and half speed for more."""
+    if is_compiling() and one_token(x):  # sums compile to a loop that converts weights as it reads
+        return (weight * x[..., None, :]).sum(-1)
     large = weight.numel() > SMALL or (not is_compiling() and x.numel() > MANY)
     suited = large and X86 and x.is_cpu and x.dtype == torch.float32
     if not suited or torch.is_grad_enabled():
@@ -64,18 +64,10 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.bmm(shares, column).view(*x.shape[:-1], -1)
 
 
-def summed(x: Tensor, weight: Tensor) -> Tensor:
-    """One token's product as sums, which compile to a loop that converts weights as it reads."""
-    sums = [(part.float() * x.flatten()).sum(-1) for part in weight.chunk(PARTS)]
-    return torch.cat(sums).view(*x.shape[:-1], -1)
-
-
 class FloatLinear(nn.Linear):
     """nn.Linear with the same weight in the same layout, and a better choice of kernel."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_compiling() and one_token(x):
-            return summed(x, self.weight)
         return product(x, self.weight)
 
 
@@ -85,20 +77,16 @@ class HalfLinear(nn.Module):
     def __init__(self, weight: Tensor, compile: bool) -> None:
         super().__init__()
         self.native = weight.dtype == torch.bfloat16 and native_bf16(weight.device)
-        if weight.numel() <= SMALL and not compile:
-            weight = weight.float()
-        elif X86 and not compile:
+        if X86 and not compile:
             weight = weight.T.contiguous().T
         self.weight = nn.Buffer(weight)
-        self.columns = torch.arange(weight.size(1))
-        share = math.ceil(weight.size(1) / torch.get_num_threads())
-        self.shares = self.columns[::share].clone()
+        width = weight.size(1)
+        self.columns = torch.arange(width)
+        self.shares = torch.arange(0, width, math.ceil(width / torch.get_num_threads()))
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         if is_compiling() and one_token(x):
-            return summed(x, weight)
-        if weight.dtype == x.dtype:
             return product(x, weight)
         if one_token(x) and not weight.is_contiguous() and not x.requires_grad:
             # The product is a weighted sum of columns. Each thread sums a share of them, in the
@@ -126,10 +114,8 @@ class Int8Linear(nn.Module):
         self.weight = nn.Buffer(integers.to(torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.packed and is_compiling() and one_token(x):
-            return summed(x, self.weight) * self.scale
-        rows = x.flatten(0, -2)
-        if self.packed and not x.requires_grad and (is_compiling() or len(rows) <= FEW):
-            y = torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.weight, self.scale)
-            return y.view(*x.shape[:-1], -1).type_as(x)
-        return product(x, self.weight.type_as(x).mul_(self.scale[:, None]))
+        if not self.packed or x.requires_grad:
+            return F.linear(x, (self.weight * self.scale.float()[:, None]).type_as(x))
+        rows = x.flatten(0, -2).bfloat16().contiguous()
+        y = torch._weight_int8pack_mm(rows, self.weight, self.scale)
+        return y.view(*x.shape[:-1], -1).type_as(x)
