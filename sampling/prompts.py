@@ -13,6 +13,8 @@ from data.tokenizer import Tokenizer
 from model.gpt import GPT
 
 FAMILIAR = 50  # times that training saw a token, for the model to know what follows it
+MOST_TAKEN_BACK = 4  # tokens
+RECENT = 32  # tokens that the model reads to judge how many to take back
 MASKS_KEPT = 1024
 CONTINUING = b"\x80", b"\xbf"  # the range of a UTF-8 character's bytes after its first
 
@@ -46,19 +48,39 @@ class Prompter:
     def encode(self, text: str, special: bool = False) -> Prompt:
         """Token healing: "is " may be on its way to "is Rome", whose last token holds the space.
 
-        So the last token is taken back, and the model chooses among all that begin with it.
+        So the last token is taken back, and the model chooses among all that begin with it. Where
+        one token could replace several, as " Andrew" does " And" and "r", those may all go.
         """
         tokenizer = self.tokenizer
-        *before, last = ids = self.tokens(text, special)
-        if last in tokenizer.specials and not text:  # SentencePiece puts a space before any text
+        ids = self.tokens(text, special)
+        if not text and ids[-1] in tokenizer.specials:  # SentencePiece puts a space before any text
             spelled = b"".join(map(tokenizer.token_bytes, tokenizer.encode("a")))
             return Prompt(text, ids, spelled.removesuffix(b"a"))
-        tail = tokenizer.token_bytes(last)
-        if last in tokenizer.specials or not text or len(self.between(tail, tail)) < 2:
+        tails = {}  # by the number of tokens taken back, if a longer token begins with them
+        tail = b""
+        for back, token in enumerate(reversed(ids[-MOST_TAKEN_BACK:]), 1):
+            if token in tokenizer.specials or not text:
+                break
+            tail = tokenizer.token_bytes(token) + tail
+            if any(longer != tail for longer, _ in self.between(tail, tail)):
+                tails[back] = tail
+        if not tails:
             return Prompt(text, ids)
-        if tuple(before) == tokenizer.prefix:  # nothing would be left to go on from
-            before = self.opening
-        return Prompt(text, before, tail)
+        tails[1] = tokenizer.token_bytes(ids[-1])
+        if len(ids) - max(tails) == len(tokenizer.prefix):  # nothing would be left to go on from
+            ids = self.opening + ids[-max(tails) :]
+        back = 1
+        if len(tails) > 1:
+            back = max(tails, key=lambda back: self.likelihood(ids[-RECENT:-back], tails[back]))
+        return Prompt(text, ids[:-back], tails[back])
+
+    @torch.no_grad()
+    def likelihood(self, before: list[int], tail: bytes) -> float:
+        """The log probability of these tokens and then any token that begins with `tail`."""
+        ids = torch.tensor(before, device=self.model.device)
+        log_p = self.model(ids[None])[0].log_softmax(-1)
+        last = log_p[-1][~self.forbidden(tail, b"", False)].logsumexp(0)
+        return float(log_p.gather(1, ids[1:, None]).sum() + last)
 
     def mask(self, tail: bytes, unfinished: bytes, empty: bool) -> Tensor:
         """True for each token that would not spell the prompt's `tail`, or would break UTF-8.

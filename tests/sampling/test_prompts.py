@@ -59,6 +59,13 @@ def test_the_last_token_of_a_prompt_may_grow(tokenizer, options):
     assert texts == ["Ro!", "o!", "!!", "o!", "!!"]
 
 
+def test_several_tokens_go_back_only_if_the_model_finds_that_likelier():
+    tokenizer = byte_pairs(b"is Rome")
+    for prompt in ("It is R", "is R"):
+        assert fond_of(tokenizer, b"is Rome").generate(prompt, tokens=1) == "ome"
+    assert fond_of(tokenizer, b"is", b" Ro", b"is Rome").generate("It is R", tokens=1) == "o"
+
+
 def test_ids_begin_with_the_grown_token_and_stops_see_only_new_text():
     lm = fond_of(byte_pairs(), b"!", b" Ro", b"\n\n")
     row, pieces = next(lm.streams(["is "], Sampling(tokens=2, stop=(" ",))))
