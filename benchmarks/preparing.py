@@ -15,14 +15,13 @@ print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
 
 
-def enlarge(content: bytes, path: Path, shuffled: bool) -> None:
-    """Ten copies; or with their words shuffled, ten texts that share no passage."""
+def enlarge(content: bytes, path: Path) -> None:
+    """The text, and then nine shuffles of its words, which share no passage with it."""
     words = content.split(b" ")
     with path.open("wb") as file:
         for seed in range(10):
-            if shuffled and seed:
-                random.Random(seed).shuffle(words)
             file.write(b" ".join(words))
+            random.Random(seed).shuffle(words)
 
 
 def prepare(path: Path, checkout: Path) -> tuple[float, float]:
@@ -38,17 +37,19 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--peer", type=Path, help="a checkout of an earlier version of Heed")
     options = parser.parse_args()
-    small_seconds, small_peak = prepare(options.corpus, ROOT)
-    for name in ("copies", "shuffled"):
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, f"{name}.txt")
-            enlarge(options.corpus.read_bytes(), path, shuffled=name == "shuffled")
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        large = Path(folder, "large.txt")
+        enlarge(options.corpus.read_bytes(), large)
+        for path in (options.corpus, large):
             seconds, peak = prepare(path, ROOT)
-            verdict("growth in time", seconds / small_seconds, 11, at_most=True)
-            verdict("growth in memory", peak / small_peak, 1.25, at_most=True)
+            results.append((seconds, peak))
             if options.peer:
                 ratio = seconds / prepare(path, options.peer)[0]
-                verdict("time beside the peer", ratio, 1.3, at_most=True)
+                verdict("time beside the peer", ratio, 1, at_most=True)
+    (small_seconds, small_peak), (seconds, peak) = results
+    verdict("growth in time", seconds / small_seconds, 11, at_most=True)
+    verdict("growth in memory", peak / small_peak, 1.25, at_most=True)
 
 
 if __name__ == "__main__":

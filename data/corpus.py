@@ -5,10 +5,13 @@ import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
+from threading import get_ident
 from unicodedata import normalize
 
 import numpy as np
@@ -96,8 +99,14 @@ def text_bytes(blocks: Iterable[bytes]) -> int:
 
 
 def encode(text: Text, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    @cache
+    def tokenizer_for(thread: int) -> Tokenizer:
+        """Threads that share a tiktoken encoding can run at half speed. A small one is copied."""
+        is_small = isinstance(tokenizer, BytePairs) and tokenizer.size <= 2**16
+        return deepcopy(tokenizer) if is_small else tokenizer
+
     def work(block: bytes) -> np.ndarray:
-        return tokenizer.encode_documents(documents(block))
+        return tokenizer_for(get_ident()).encode_documents(documents(block))
 
     if text.size and text.read(text.size - 1) == BOUNDARY:  # no separator after the last document
         text.truncate(text.size - 1)

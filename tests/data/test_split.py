@@ -198,6 +198,13 @@ def test_short_lines_that_val_drew_are_left_out_but_stock_lines_stay(prepare, li
     assert trained == [item for item in text.split() if item not in items[::9]]
 
 
+def test_a_line_with_a_small_edit_is_a_copy(prepare):
+    lines = "But soft, what light through yonder window breaks?\n"
+    lines += "It is the east, and Juliet is the sun.\n"
+    play = BOOK.replace("\n", "\nROMEO:\n")
+    assert prepare(lines.replace(",", "", 1) + play, val=f"ROMEO:\n{lines}").trained == play
+
+
 def test_the_held_out_digest_is_of_that_text_alone(prepare):
     same = prepare(BOOK, val=MORE), prepare(BOOK[:9000], 300, val=MORE)
     assert same[0].record["held_out"] == same[1].record["held_out"]
