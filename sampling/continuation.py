@@ -30,8 +30,9 @@ class Continuation:
         """Apply the repetition penalty, by transformers' rule, and the mask of allowed tokens."""
         penalty = self.options.repetition_penalty
         if penalty != 1 and not self.tail:
-            used = logits[self.window]
-            logits[self.window] = torch.where(used < 0, used * penalty, used / penalty)
+            ids = torch.tensor(self.window, device=logits.device)
+            used = logits[ids]
+            logits[ids] = torch.where(used < 0, used * penalty, used / penalty)
         if self.prompt.text is None:
             logits[self.prompter.tokenizer.size :] = -torch.inf
         else:

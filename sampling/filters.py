@@ -35,7 +35,7 @@ def choose_tokens(logits: Tensor, texts: list[Continuation]) -> None:
     else:
         cumulative = filtered(logits, options).cumsum(-1)
         # Each share is above 0, so the search never lands on a token without probability.
-        shares = logits.new_tensor([[1 - text.random.random()] for text in texts])
+        shares = torch.tensor([[1 - text.random.random()] for text in texts], device=logits.device)
         tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:]).flatten()
     for text, token in zip(texts, tokens.tolist(), strict=True):
         if token == logits.size(-1):

@@ -125,6 +125,7 @@ def test_control_tokens_are_text_unless_asked_for_and_never_heal():
     assert lm.generate("is<t>", special=True) == ""  # the second of its two ends
 
 
+@pytest.mark.slow
 def test_an_empty_prompt_opens_a_line_of_a_book(lm):
     assert lm.decode(lm.prompter.encode("").ids).endswith("\n")
     assert random_opening(sentence_piece()) == [0] and random_opening(byte_pairs()) == [263]
