@@ -1,16 +1,14 @@
 """Heed: train a GPT on your own text, sample from it, and see what its attention does."""
 
-import dataclasses
 import json
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from common.flags import run_command
 from common.messages import HeedError
-from common.options import Choices, checked
+from common.options import Choices, Pathlike, as_list, checked
 from configs import commands
 from configs.settings import Loading, Settings
 from model.config import ModelConfig
@@ -24,9 +22,8 @@ if TYPE_CHECKING:  # torch takes seconds to import, so whatever needs it is impo
 
 __all__ = ["GPT", "VARIANTS", "Attention", "HeedError", "LanguageModel", "ModelConfig", "Variant"]
 __all__ += ["attention", "check", "compare", "load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
-Pathlike = str | os.PathLike[str]
 COMMANDS = {
     "train": "text in, run folder out",
     "sample": "continue a prompt",
@@ -49,14 +46,14 @@ def __getattr__(name: str) -> Any:
 
 
 def train(
-    *sources: Pathlike | Sequence[Pathlike],
+    *sources: Any,
     out: Pathlike | None = None,
     config: Pathlike | None = None,
     resume: bool = False,
     network: "type[GPT] | None" = None,
-    optimizer: Callable[[Any], Any] | None = None,
-    callbacks: Any = (),
-    logger: Any = (),
+    optimizer: Any = None,
+    callbacks: Any = None,
+    logger: Any = None,
     **settings: Any,
 ) -> "LanguageModel":
     """Train, and return what `load` would. Settings are the flags, as in `model={"layers": 4}`.
@@ -65,30 +62,31 @@ def train(
     `logger` are Lightning's.
     """
     began = time.monotonic()
-    names = [name for s in sources for name in (s if isinstance(s, list | tuple) else [s])]
-    flags = checked(Settings, {"sources": names or None} | settings)
+    flags = checked(Settings, {"sources": as_list(sources) or None} | settings)
     if optimizer and flags.keys() & {"lr", "weight_decay"}:
         raise HeedError("lr and weight_decay are Muon's; give your optimizer its own")
-    from train import train as run_training
-    from training.trainer import Parts
+    from train import TrainingModule
+    from training.command import train
 
-    parts = Parts(network, optimizer, callbacks, logger)
-    folder = run_training(flags, out, config, resume, parts, began)
+    own = network, optimizer, callbacks, logger
+    folder = train(TrainingModule, began, flags, out, config, resume, *own)
     return load(folder, network=network, device=settings.get("device"))
 
 
 def load(
     run: Pathlike, step: int | str = "best", network: "type[GPT] | None" = None, **options: Any
 ) -> "LanguageModel":
-    """Open a run, a Hugging Face folder or hf:NAME. Options: device, precision, int8, compile."""
-    device = {"device": str(options["device"])} if options.get("device") else {}
-    loading = Loading(**checked(Loading, options | device | {"step": str(step)}))
+    """Open a run, a Hugging Face folder or hf:NAME.
+
+    The options are device, precision, int8, compile and context.
+    """
+    options |= {"step": str(step), "device": str(options.get("device") or "auto")}
+    loading = Loading(**checked(Loading, options))
     from checkpoints.load import open_model
     from language_model import LanguageModel
 
-    return LanguageModel(
-        open_model(os.fspath(run), loading.step, network, loading.context), loading
-    )
+    checkpoint = open_model(os.fspath(run), loading.step, network, loading.context)
+    return LanguageModel(checkpoint, loading)
 
 
 def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
@@ -107,7 +105,7 @@ def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
     return check_model(randomise(network_class(network)(ModelConfig(**shape))))
 
 
-def compare(*runs: Pathlike | Sequence[Pathlike]) -> Any:
+def compare(*runs: Any) -> Any:
     """The numbers of `heed compare`."""
     from checkpoints.compare import compare
 
@@ -115,36 +113,37 @@ def compare(*runs: Pathlike | Sequence[Pathlike]) -> Any:
 
 
 def evaluate(
-    run: str, sources: list[str], as_json: bool, reading: Choices, loading: Loading
+    run: str, sources: list[str], as_json: bool, reading: Choices, loading: Choices
 ) -> None:
-    lm = load(run, **dataclasses.asdict(loading))
-    score = lm.evaluate(*sources, **reading)
+    score = load(run, **loading).evaluate(*sources, **reading)
     sentence = (
         f"{score.bits_per_byte:.4f} bits per byte; loss {score.loss:.4f} nats per token; "
         f"{score.tokens:,} tokens, {score.bytes:,} bytes"
     )
-    print(json.dumps(dataclasses.asdict(score)) if as_json else sentence)
+    print(json.dumps(vars(score)) if as_json else sentence)
 
 
 def dispatch(argv: list[str]) -> None:
     """Read the flags, and only then import the command."""
-    began, (name, *rest) = time.monotonic(), argv or ["--help"]
+    began = time.monotonic()
+    name, *rest = argv or ["--help"]
     if name == "--version":
         return print(__version__)
     if name in ("-h", "--help"):
-        print(f"{__doc__}\n\nusage: heed COMMAND [--help]\n")
-        return print("\n".join(f"  {name:8} {purpose}" for name, purpose in COMMANDS.items()))
+        listed = "".join(f"\n  {name:8} {purpose}" for name, purpose in COMMANDS.items())
+        return print(f"{__doc__}\n\nusage: heed COMMAND [--help]\n{listed}")
     if name not in COMMANDS:
         raise HeedError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
     arguments = getattr(commands, f"{name}_flags")(rest)
-    if name == "train" and arguments["prepare_only"]:  # which need not wait for Lightning
+    if arguments.get("prepare_only"):  # which need not wait for Lightning
         from training.prepare import tokenise_only
 
         print(tokenise_only(arguments["flags"], arguments["config"]))
     elif name == "train":
-        from train import main as train_main
+        from train import TrainingModule
+        from training.command import main as train_main
 
-        train_main(**arguments, began=began)
+        train_main(TrainingModule, began, **arguments)
     elif name == "sample":
         from sample import main as sample_main
 

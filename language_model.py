@@ -13,7 +13,7 @@ from torch import Tensor
 from checkpoints.load import Checkpoint, open_model
 from common.files import is_hub
 from common.messages import HeedError, notice
-from common.options import checked
+from common.options import as_list, checked
 from configs.settings import Loading, Reading
 from data.corpus import read_tokens
 from data.demo import demo_text
@@ -30,15 +30,16 @@ class LanguageModel(Sampler):
         super().__init__(checkpoint, loading)
         self.loading = loading
         self.step = checkpoint.step
+        self.opening = self.tokenizer.opening if self.prompter.lines else None  # of each item
         # Pages and figures get shared, so they name the folder and not the path to it.
         name = checkpoint.name
         self.name = name if is_hub(name) or not name else Path(name).expanduser().resolve().name
 
     def evaluate(self, *sources: Any, **reading: Any) -> Score:
         """Each source is a name or a path, or a list of them."""
-        names = [str(name) for each in sources for name in np.atleast_1d(each)]
         options: dict = {"lines": self.prompter.lines} | checked(Reading, reading)
-        return score(self.model, *read_tokens(names, Reading(**options), self.tokenizer))
+        tokens, size = read_tokens(as_list(sources), Reading(**options), self.tokenizer)
+        return score(self.model, tokens, size, self.opening)
 
     def attention(self, text: str, generate: int = 0, layer: int | None = None) -> Report:
         """The maps of all layers or of one, over the text and `generate` greedy tokens more."""
@@ -53,7 +54,7 @@ class LanguageModel(Sampler):
         ids = self.reference[0] if text is None else self.inspected(text, generate)
         if len(ids) < 2:
             raise HeedError("ablation needs a text of at least two tokens")
-        return ablations(self.model, np.array(ids))
+        return ablations(self.model, np.array(ids), self.opening)
 
     def history(self) -> History | None:
         metrics = self.run.metrics() if self.run else []

@@ -9,7 +9,6 @@ import torch
 from benchmarks.common import race, verdict
 from model.attention import Attention
 from model.config import ModelConfig
-from tuning.training import keep_freed_memory
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "full": {},
@@ -41,7 +40,6 @@ def tensor_memory(variant: str, length: int) -> int:
 
 
 def main() -> None:
-    keep_freed_memory()
     seconds = race({variant: layer_pass(variant, 16_384) for variant in VARIANTS}, rounds=3)
     print(
         "16,384 tokens:",

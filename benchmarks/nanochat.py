@@ -6,6 +6,7 @@ Only the training loops are timed: not nanochat's compilation.
 
 import argparse
 import importlib
+import itertools
 import math
 import sys
 import tempfile
@@ -21,11 +22,9 @@ from benchmarks.common import split, verdict
 from checkpoints.run import Run
 from common.options import checked
 from configs.settings import Settings
-from data.batches import Windows
+from data.batches import Rows, cuts, padded
 from data.corpus import Corpus
-from inspection.scoring import windows
 from training.prepare import tokenise_only
-from tuning.training import keep_freed_memory
 
 # Its defaults are for 524,288 tokens a step, so the search starts from rates for small batches.
 START = {"matrix": 0.02, "adam": 0.25, "decay": 0.28, "batch": 16, "vocab": 2048}
@@ -36,6 +35,12 @@ SEARCH: dict[str, list[float]] = {
     "decay": [0.07],
     "batch": [8],
 }
+
+
+def tensors(rows: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """nanochat marks a target that is not scored with -1."""
+    inputs, targets = map(torch.from_numpy, padded(rows, 128))
+    return inputs, targets.clamp(min=-1)
 
 
 def theirs(text: dict[str, Any], tokens: int, rates: dict[str, Any]) -> tuple[float, float]:
@@ -49,10 +54,10 @@ def theirs(text: dict[str, Any], tokens: int, rates: dict[str, Any]) -> tuple[fl
     optimizer = model.setup_optimizer(
         0.008 * scale, 0.3 * scale, rates["matrix"], rates["decay"], 0.5 * scale
     )
-    source, steps, times = Windows(corpus.train, 128, 0), tokens // (128 * batch), []
+    source, steps, times = Rows(corpus.train, 128, None, 0), tokens // (128 * batch), []
     for step in range(steps):
-        began, ids = time.perf_counter(), torch.from_numpy(source.take(step * batch, batch))
-        model(ids[:, :-1], ids[:, 1:].contiguous()).backward()
+        began = time.perf_counter()
+        model(*tensors([source[step * batch + n] for n in range(batch)])).backward()
         for group in optimizer.param_groups:
             group["lr"] = (
                 group["initial_lr"]
@@ -65,9 +70,9 @@ def theirs(text: dict[str, Any], tokens: int, rates: dict[str, Any]) -> tuple[fl
         model.zero_grad()
         times.append(time.perf_counter() - began)
     with torch.no_grad():
-        nats = sum(
-            model(x, y, loss_reduction="sum").item() for x, y in windows(corpus.val, 128, 2048)
-        )
+        rows = [corpus.val[a : b + 1] for a, b in itertools.pairwise(cuts(corpus.val, 128, None))]
+        batches = (tensors(rows[at : at + 16]) for at in range(0, len(rows), 16))
+        nats = sum(model(*pair, loss_reduction="sum").item() for pair in batches)
     return steps * float(np.mean(times[3:])), nats / corpus.val_bytes / math.log(2)
 
 
@@ -78,7 +83,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=600_000, help="in each of its runs")
     given = parser.parse_args()
     sys.path.append(str(given.nanochat))
-    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         train, val = split(given.corpus, Path(folder))
         text = {"sources": [train], "val": val, "data_dir": Path(folder, "tokens")}

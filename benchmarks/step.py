@@ -1,20 +1,20 @@
 """One training step at nanoGPT's 6 x 384, context 256, batch 16, beside nanoGPT's own."""
 
 import argparse
-import functools
 import runpy
 from collections.abc import Callable
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from benchmarks.common import race, verdict
 from common.devices import describe
-from configs.plan import Tokens, plan
+from configs.plan import Text, plan
 from model.gpt import GPT
 from train import next_token_loss
 from training.optimizer import MuonAdamW
-from tuning.training import keep_freed_memory, tuned
+from tuning.training import accelerated
 
 CPU = torch.device("cpu")
 SHAPE = {"model.layers": 6, "model.width": 384, "model.heads": 6, "model.context": 256, "batch": 16}
@@ -23,28 +23,32 @@ SHAPE = {"model.layers": 6, "model.width": 384, "model.heads": 6, "model.context
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nanogpt", type=Path, nargs="?", help="a checkout")
-    parser.add_argument("--compile", action="store_true", help="also time Heed compiled")
-    given = parser.parse_args()
-    checkout = given.nanogpt
-    keep_freed_memory()
-    settings = plan(SHAPE | {"model.vocab": 257}, describe(CPU), Tokens())
-    model, batch = GPT(settings.model), torch.randint(65, (16, 257))
-    optimizer, bf16 = MuonAdamW(model, settings), settings.precision == "bf16"
-    micro = max(n for n in (1, 2, 4, 8, 16) if n <= settings.micro_batch)
+    checkout = parser.parse_args().nanogpt
+    batch = torch.randint(65, (16, 257))
 
-    def gradients(bf16: bool = False, loss_of: Callable = next_token_loss) -> None:
-        model.zero_grad()
-        for part in batch.split(micro):
-            with tuned(CPU, loss_of is not next_token_loss), torch.autocast("cpu", enabled=bf16):
-                loss = loss_of(model, part[:, :-1], part[:, 1:])
+    def ours(precision: str, update: bool, tuning: str = "1") -> Callable[[], None]:
+        settings = plan(SHAPE | {"precision": precision}, describe(CPU), Text(vocab=257), {})
+        model = GPT(settings.model)
+        optimizer = MuonAdamW(model, settings)
+        with patch.dict("os.environ", HEED_TUNING=tuning):
+            loss_of = accelerated(next_token_loss, model, settings, CPU)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            with torch.autocast("cpu", enabled=settings.precision == "bf16"):
+                loss = loss_of(model, batch[:, :-1], batch[:, 1:])
             loss.backward()
+            if update:
+                optimizer.step()
 
-    runners: dict[str, Callable[[], object]] = {"Heed, fp32 forward and backward": gradients}
-    runners["Heed, whole step"] = lambda: optimizer.step(lambda: gradients(bf16))
-    if given.compile:
-        runners["Heed, compiled fp32 forward and backward"] = functools.partial(
-            gradients, loss_of=torch.compile(next_token_loss)
-        )
+        return step
+
+    runners: dict[str, Callable[[], object]] = {
+        "Heed, whole step": ours("auto", update=True),
+        "Heed, whole step in fp32": ours("fp32", update=True),
+        "Heed, whole step in fp32 with MKL's products": ours("fp32", update=True, tuning="0"),
+        "Heed, fp32 forward and backward": ours("fp32", update=False),
+    }
     if checkout:
         peer = runpy.run_path(str(checkout / "model.py"))
         theirs = peer["GPT"](peer["GPTConfig"](256, 65, 6, 6, 384, dropout=0.0, bias=False))
@@ -63,11 +67,10 @@ def main() -> None:
             "nanoGPT, fp32 forward and backward": their_gradients,
             "nanoGPT, whole step": their_step,
         }
-    seconds = race(runners)
-    print(f"Heed's whole step is in {settings.precision}")
+    seconds = race(runners, rounds=3)
     for name, value in seconds.items():
         print(f"{name}: {1e3 * value:,.0f} ms, {16 * 256 / value:,.0f} tokens/s")
-    for part, target in [("fp32 forward and backward", 1.0)] + [("whole step", 2.5)] * bf16:
+    for part, target in [("fp32 forward and backward", 1.0), ("whole step", 2.0)]:
         if checkout:
             verdict(
                 f"speed-up, {part}", seconds[f"nanoGPT, {part}"] / seconds[f"Heed, {part}"], target

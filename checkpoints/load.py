@@ -3,16 +3,18 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from checkpoints.huggingface import import_model
-from checkpoints.run import Run, assemble, read_metadata, weights
+from checkpoints.run import Run, assemble, probe, read_metadata, read_tensors, weights
 from common.files import is_hub
-from common.messages import HeedError, notice
+from common.messages import HeedError, notice, notice_once
 from configs.stored import is_run
 from data.tokenizer import Tokenizer
 from model.gpt import GPT
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
     model: GPT  # in fp32, on the CPU
     tokenizer: Tokenizer
@@ -26,30 +28,35 @@ def open_model(
     name: str, step: str = "best", network: type[GPT] | None = None, context: int | None = None
 ) -> Checkpoint:
     """`context` replaces the model's own. No weight depends on it."""
-    checkpoint = open_as_stored(name, step, network)
-    config = checkpoint.model.config
-    if not context or context == config.context:
-        return checkpoint
-    if context > config.context:
-        notice(f"--context {context:,} is past the {config.context:,} tokens it was trained on")
-    model = assemble(replace(config, context=context), weights(checkpoint.model), name, network)
-    return replace(checkpoint, model=model)
-
-
-def open_as_stored(name: str, step: str, network: type[GPT] | None) -> Checkpoint:
-    folder = Path(name).expanduser()
+    folder, trained = Path(name).expanduser(), 0
     if is_run(folder):
-        run = Run(folder, network)
-        model, unchanged = run.load_weights(step)
-        if not unchanged:
-            notice(f"the model's code has changed since {name} was saved: its logits differ now")
-        number = read_metadata(run.find(step))["step"]
-        return Checkpoint(model, run.tokenizer(), name, run, number, unchanged)
-    if not is_hub(name) and not (folder / "config.json").is_file():
+        opened = open_run(Run(folder, network), name, step)
+        trained = Run(folder).record.get("context", 0)  # a fine-tune keeps that of its base model
+    elif not is_hub(name) and not (folder / "config.json").is_file():
         raise HeedError(f"{name} is not a run folder, a Hugging Face model folder or hf:NAME")
-    if step != "best":
+    elif step != "best":
         raise HeedError(f"--step applies to runs, and {name} is a Hugging Face model")
-    model, tokenizer = import_model(name if is_hub(name) else str(folder))
-    if network:
-        model = assemble(model.config, weights(model), name, network)
-    return Checkpoint(model, tokenizer, name)
+    else:
+        opened = Checkpoint(*import_model(name if is_hub(name) else str(folder)), name)
+    trained = max(trained, opened.model.config.context)
+    if context and context > trained:
+        notice_once(f"--context {context:,} is past the {trained:,} tokens that {name} trained on")
+    config = replace(opened.model.config, context=context or trained)
+    if network or config != opened.model.config:
+        opened.model = assemble(config, weights(opened.model), name, network)
+    return opened
+
+
+def open_run(run: Run, name: str, step: str) -> Checkpoint:
+    config, path, record = run.settings().model, run.find(step), run.record
+    if (own := record.get("network")) and not run.network:
+        raise HeedError(f"{name} has its own network, {own}; open it in Python with network={own}")
+    if "note" in record:
+        notice_once(f"{name}: {record['note']}")
+    tensors = read_tensors(path)
+    stored = tensors.pop("probe", torch.zeros(1))
+    model = assemble(config, tensors, path, run.network)
+    tolerance = 1e-3 * max(1.0, stored.abs().max().item())
+    if not (unchanged := torch.allclose(probe(model)[: len(stored)], stored, 0, tolerance, True)):
+        notice(f"the model's code has changed since {name} was saved: its logits differ now")
+    return Checkpoint(model, run.tokenizer(), name, run, read_metadata(path)["step"], unchanged)

@@ -1,6 +1,5 @@
-"""The device at hand: which one to use, and what it can do."""
+"""The device at hand: which one to use, and what it can do. No other file chooses a device."""
 
-import functools
 import importlib.util
 import math
 import os
@@ -9,107 +8,99 @@ import sys
 import sysconfig
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from common.machine import Hardware, cores
-from common.messages import HeedError, notice
+from common.messages import HeedError, notice_once
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dense 16-bit FLOPs of one multiprocessor in one cycle, by compute capability.
 DATA_CENTRE_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
-INSTALL = "see https://pytorch.org/get-started/locally"
+APPLE_M1_FLOPS = 2.6e12  # torch does not tell an Apple GPU's size, so assume the smallest
+# FLOP/s that a small model sustains on two cores.
+TWO_CORES = {"bf16": 290e9, "AVX512": 160e9, "other": 80e9}
+INSTALL = "install the build that fits it, from https://pytorch.org/get-started/locally"
 
 
 def pick_device(name: str, small: bool = False) -> torch.device:
-    """An Apple GPU starts each kernel slowly, so `auto` leaves a `small` model on the CPU."""
-    kind, colon, index = name.partition(":")
-    fault = cuda_fault() if kind in ("auto", "cuda") else None
-    if fault and kind == "cuda":
-        raise HeedError(f"--device {name} is not available: {fault}")
-    present = {
-        "cuda": not fault and torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available() and not (small and name == "auto"),
-        "cpu": True,
-    }
-    usable = [kind for kind, found in present.items() if found]
+    """An Apple GPU launches kernels slowly, so `auto` leaves a `small` model on the CPU."""
+    kind, _, index = name.partition(":")
+    if kind == "cpu":  # without asking the driver, which may be broken
+        return torch.device("cpu")
+    gpu, fault = find_gpu()
     if name == "auto":
         if fault:
             notice_once(f"using the CPU: {fault}")
-        return torch.device(usable[0])
-    count = torch.cuda.device_count() if kind == "cuda" else 1
-    if kind not in usable or (colon and not (index.isdecimal() and int(index) < count)):
-        raise HeedError(f"--device {name} is not available; this machine has {', '.join(usable)}")
-    return torch.device(kind, int(index)) if colon and kind == "cuda" else torch.device(kind)
+        return torch.device("cpu" if small and gpu == "mps" else gpu or "cpu")
+    indices = ["", *map(str, range(torch.cuda.device_count()))]
+    if kind != gpu or index not in indices:
+        raise HeedError(f"--device {name} is not available: {fault or 'try auto or cpu'}")
+    return torch.device(name.rstrip(":"))
 
 
-notice_once = functools.cache(notice)
-
-
-def cuda_fault() -> str | None:
-    """Why torch cannot use the NVIDIA card that is here, with the remedy."""
-    with warnings.catch_warnings(action="ignore"):  # torch says it in many lines
+def find_gpu() -> tuple[str | None, str | None]:
+    """The kind of GPU that torch can use; or why it cannot use the NVIDIA card that is here."""
+    if torch.backends.mps.is_available():
+        return "mps", None
+    with warnings.catch_warnings(action="ignore"):  # torch says the same in many lines
         if torch.cuda.is_available():
-            major, minor = torch.cuda.get_device_capability()
-            built = [arch for arch in torch.cuda.get_arch_list() if arch.startswith("sm_")]
-            if built and 10 * major + minor < min(int(arch[3:].rstrip("af")) for arch in built):
-                card = torch.cuda.get_device_name()
-                return f"this torch has no kernels for the {card}; install its CUDA 12.6 build"
-            return None
-    if not has_nvidia_card():
-        return None
-    if not torch.version.cuda:
-        return f"there is an NVIDIA card, but this torch has no CUDA; {INSTALL} for one that has"
-    return f"the NVIDIA driver cannot run CUDA {torch.version.cuda}; update it, or {INSTALL}"
+            if has_kernels(*torch.cuda.get_device_capability()):
+                return "cuda", None
+            card = torch.cuda.get_device_name()
+            return None, f"this torch has no kernels for the {card}; {INSTALL}"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not shutil.which("nvidia-smi"):
+        return None, None
+    if torch.version.cuda:
+        return None, f"the driver cannot run CUDA {torch.version.cuda}; update it, or {INSTALL}"
+    return None, f"there is an NVIDIA card, but this torch has no CUDA; {INSTALL}"
 
 
-def has_nvidia_card() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # hidden on purpose
-        return False
-    if sys.platform == "win32":
-        return bool(shutil.which("nvidia-smi"))
-    return any(Path("/dev").glob("nvidia[0-9]*"))
+def has_kernels(major: int, minor: int) -> bool:
+    """A kernel runs on cards of its own generation, from its own revision up."""
+    built = [arch.rstrip("af") for arch in torch.cuda.get_arch_list() if arch.startswith("sm_")]
+    return not built or any(f"sm_{major}{older}" in built for older in range(minor + 1))
 
 
 def native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    if device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    if hasattr(torch.cpu, "get_capabilities"):  # older releases lack it
-        return any(torch.cpu.get_capabilities().get(key) for key in ("avx512_bf16", "amx_bf16"))
-    return torch.cpu._is_avx512_bf16_supported()
-
-
-def peak_flops(card: Any) -> float:
-    """From a card's properties, with sums kept in fp32, which a GeForce does at half rate."""
-    usual = 512 if "GeForce" in card.name else 1024
-    per_cycle = DATA_CENTRE_FLOPS.get((card.major, card.minor), usual) if card.major >= 7 else 256
-    kilohertz = getattr(card, "clock_rate", 0) or 1.7e6
-    return card.multi_processor_count * per_cycle * kilohertz * 1e3
+    avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return avx512 and torch.cpu._is_avx512_bf16_supported()
 
 
 def describe(device: torch.device) -> Hardware:
-    bf16, compiler = native_bf16(device), has_compiler(device)
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        count, peak = card.multi_processor_count, peak_flops(card)
-        return Hardware("cuda", card.name, count, card.total_memory, bf16, compiler, peak)
-    if device.type == "mps":  # torch tells nothing of its size, so this is the smallest, an M1's
-        return Hardware("mps", "Apple GPU", memory=torch.mps.recommended_max_memory(), peak=2.6e12)
-    known = hasattr(os, "sysconf")  # not on Windows
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else math.inf
-    bits = 512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 256
-    return Hardware("cpu", f"{cores()}-core CPU", cores(), memory, bf16, compiler, None, bits)
+    if device.type != "cpu":
+        return describe_gpu(device)
+    memory = math.inf
+    if hasattr(os, "sysconf"):  # not on Windows
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    bf16 = native_bf16(device)
+    kind = "bf16" if bf16 else torch.backends.cpu.get_cpu_capability()
+    # A small model gains less and less from more cores.
+    speed = TWO_CORES.get(kind, TWO_CORES["other"]) * (min(cores(), 16) / 2) ** 0.6
+    return Hardware("cpu", f"{cores()}-core CPU", speed, memory, bf16, has_compiler(device))
+
+
+def describe_gpu(device: torch.device) -> Hardware:
+    if device.type == "mps":
+        return Hardware("mps", "Apple GPU", APPLE_M1_FLOPS, torch.mps.recommended_max_memory())
+    card = torch.cuda.get_device_properties(device)
+    usual = 512 if "GeForce" in card.name else 1024  # a GeForce sums in fp32 at half rate
+    per_cycle = DATA_CENTRE_FLOPS.get((card.major, card.minor), usual)
+    kilohertz = getattr(card, "clock_rate", 0) or 1.7e6
+    peak = card.multi_processor_count * per_cycle * kilohertz * 1e3
+    abilities = native_bf16(device), has_compiler(device)
+    return Hardware("cuda", card.name, peak, card.total_memory, *abilities)
 
 
 def has_compiler(device: torch.device) -> bool:
     """Looks for what torch would use: asking torch would import its whole compiler."""
-    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return False
     if device.type == "cpu":
         usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-        return headers and bool(shutil.which(os.environ.get("CXX", usual)))
-    triton = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-    c = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
-    return headers and triton and bool(c and importlib.util.find_spec("triton"))
+        return bool(shutil.which(os.environ.get("CXX", usual)))
+    triton = device.type == "cuda" and importlib.util.find_spec("triton")
+    return bool(triton and shutil.which(os.environ.get("CC", "gcc")))

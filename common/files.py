@@ -2,6 +2,7 @@
 
 import glob
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import IO
 from common.messages import HeedError, first_line
 
 PARTIAL = ".heed-partial"
+READER_SECONDS = 60
 
 
 def cache_folder() -> Path:
@@ -39,12 +41,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        rename(partial, path)
     except OSError as error:
         raise HeedError(f"cannot write {path}: {error.strerror}; earlier files are whole") from None
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def rename(source: Path, target: Path) -> None:
+    """Windows refuses to replace a file while another command reads it, so wait for that."""
+    for _ in range(READER_SECONDS):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(1)
+    os.replace(source, target)
 
 
 def write(path: Path, content: bytes | memoryview) -> None:
@@ -58,7 +69,7 @@ def damage_named(path: Path, *symptoms: type[Exception]) -> Iterator[None]:
     symptoms = (OSError, *symptoms)
     try:
         yield
-    except HeedError as error:  # it can be read, and says something that Heed refuses
+    except HeedError as error:  # the file is whole, but Heed refuses what it says
         raise HeedError(f"{path}: {error}") from None
     except symptoms as error:
         reason = first_line(error)[:80]

@@ -6,13 +6,10 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from common.messages import HeedError, first_line, notice
-from common.options import Choices, checked, fields, flag, suggestion, value_type
-
-Options = TypeVar("Options")
-PATHS = ("val", "init", "data_dir")
+from common.options import Choices, checked, fields, flag, suggestion
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,64 +19,62 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise HeedError(f"{message}; see {self.prog} --help")
 
-    def add_options(self, kind: Any, title: str, skip: Sequence[str] = ()) -> None:
+    def add_options(self, kind: Any, title: str, skip: str = "") -> None:
+        """Values arrive as text, and `checked` converts them."""
         group = self.add_argument_group(title)
         for name, field in fields(kind).items():
-            if name in skip:
-                continue
-            spec: dict[str, Any] = {"dest": name, "default": None, "help": field.metadata["help"]}
-            base = value_type(field)
-            if base is bool:
-                spec["action"] = argparse.BooleanOptionalAction
-            else:
-                spec |= {"type": base, "metavar": {int: "N", float: "X", str: "TEXT"}[base]}
-            if name in PATHS:
-                spec["metavar"] = "PATH"
-            if get_origin(field.type) is Literal:
+            spec: dict[str, Any] = {"dest": name, "metavar": "VALUE"}
+            if field.type in (bool, bool | None):
+                spec = {"dest": name, "action": argparse.BooleanOptionalAction}
+            elif get_origin(field.type) is Literal:
                 spec["metavar"] = "|".join(get_args(field.type))
-            if get_origin(field.type) is tuple:
+            elif get_origin(field.type) is tuple:
                 spec["action"] = "append"
-            group.add_argument(flag(name), **spec)
+            if name != skip:
+                group.add_argument(flag(name), help=field.metadata["help"], **spec)
 
     def read(self, argv: Sequence[str]) -> Choices:
         parsed, extra = self.parse_known_intermixed_args(argv)
         if extra and extra[0].startswith("--"):
-            name, known = extra[0].partition("=")[0], [*self._option_string_actions]
-            raise HeedError(f"unknown flag {name}{suggestion(name, known)}")
+            name = extra[0].partition("=")[0]
+            raise HeedError(
+                f"unknown flag {name}{suggestion(name, [*self._option_string_actions])}"
+            )
         if extra:
             raise HeedError(f"unexpected argument {extra[0]!r}; put text with spaces in quotes")
         return vars(parsed)
 
 
-def take(arguments: Choices, kind: type[Options]) -> Options:
+def take(arguments: Choices, kind: Any) -> Choices:
     """Move the options of one dataclass out of `arguments`."""
-    return kind(**checked(kind, {name: arguments.pop(name, None) for name in fields(kind)}))
+    return checked(kind, {name: arguments.pop(name, None) for name in fields(kind)})
 
 
-def run_command(command: Callable[[], None]) -> NoReturn:
+def run_command(command: Callable[[], None]) -> None:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
     gc.set_threshold(500_000)  # importing torch and lightning makes many objects and no garbage
-    status = 1
     try:
         command()
         sys.stdout.flush()
-        status = 0
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
     except (HeedError, OSError) as error:
-        notice("error: " + " ".join(str(error).splitlines()), any_rank=True)
+        fail(str(error))
     except KeyboardInterrupt:
-        status = 130
+        sys.exit(130)
     except (MemoryError, RuntimeError) as error:
         if not out_of_memory(error):
             raise
-        notice(f"error: out of memory; ask for less at once ({first_line(error)})", any_rank=True)
+        fail(f"out of memory; ask for less at once ({first_line(error)})")
     finally:
-        gc.freeze()  # spares the interpreter a last walk over those objects
-    sys.exit(status)
+        gc.freeze()  # or the interpreter walks over all those objects as it exits
+
+
+def fail(message: str) -> NoReturn:
+    notice("error: " + " ".join(message.splitlines()), any_rank=True)
+    sys.exit(1)
 
 
 def out_of_memory(error: BaseException) -> bool:

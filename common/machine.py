@@ -2,28 +2,25 @@
 
 import math
 import os
-from dataclasses import dataclass
 from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Hardware:
+class Hardware(NamedTuple):
     kind: str = "cpu"  # or cuda, or mps
     name: str = "CPU"
-    cores: int = 2
+    flops: float = 290e9  # in a second: what a CPU sustains, or a GPU's peak in 16 bits
     memory: float = math.inf
     bf16: bool = False  # natively: emulated, it is many times slower than fp32
     compiler: bool = False
-    peak: float | None = None  # a GPU's dense 16-bit FLOP/s
-    vector_bits: int = 512  # of a CPU
 
 
 def precision(wanted: str, hardware: Hardware) -> str:
     """The wanted precision if the device computes in it natively, or else the best that it has."""
-    native = {"bf16": hardware.bf16, "fp16": hardware.kind != "cpu", "fp32": True}
-    if native.get(wanted):
+    if wanted == "fp32" or (wanted == "fp16" and hardware.kind != "cpu"):
         return wanted
-    return "bf16" if hardware.bf16 else "fp16" if hardware.kind == "cuda" else "fp32"
+    if hardware.bf16:
+        return "bf16"
+    return "fp16" if hardware.kind == "cuda" else "fp32"
 
 
 def cores() -> int:

@@ -1,5 +1,6 @@
 """How Heed speaks to its user: errors, notices, progress, and text made safe for a terminal."""
 
+import functools
 import os
 import re
 import shlex
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from common.machine import is_leader
 
@@ -28,6 +29,9 @@ def notice(message: str, any_rank: bool = False) -> None:
     if any_rank or is_leader():
         with suppress(OSError):  # a closed terminal must not cost a checkpoint
             print(printable(message), file=sys.stderr, flush=True)
+
+
+notice_once = functools.cache(notice)
 
 
 def first_line(error: BaseException) -> str:
@@ -53,31 +57,21 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable[..., None
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
     live = sys.stderr.isatty() and is_leader()
-    bar = Progress(
-        TextColumn(title),
-        BarColumn(),
-        TextColumn("{task.fields[status]}", markup=False),
-        TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        refresh_per_second=2,
-    )
-    task = bar.add_task(title, total=total, status="")
-    done, shown = 0.0, time.monotonic()
+    columns = TextColumn(title), BarColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True)
+    task = bar.add_task("", total=total)
+    done = 0.0
+    shown = time.monotonic()
 
     def advance(amount: float, status: str = "") -> None:
         nonlocal done, shown
         done += amount
         if time.monotonic() - shown >= (0.2 if live else LOG_SECONDS):
-            shown, status = time.monotonic(), status or f"{done / 1e6:,.0f} MB"
-            bar.update(task, completed=done, status=status)
+            shown = time.monotonic()
+            status = status or f"{done / 1e6:,.0f} MB"
+            bar.update(task, completed=done, description=status)
             if not live:
                 notice(f"{title}: {status}" + (f" ({done / total:.0%})" if total else ""))
 
-    if live:
-        bar.start()
-    try:
+    with bar if live else nullcontext():
         yield advance
-    finally:
-        if live:
-            bar.stop()

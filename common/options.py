@@ -1,22 +1,24 @@
 """Dataclass fields that carry their own help and limits, and the check of values against them."""
 
-import contextlib
 import dataclasses
 import difflib
-import math
-import numbers
+import functools
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, get_origin
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from common.messages import HeedError
 
 Choices = dict[str, Any]  # only what the user set, by dotted name: {"model.layers": 4}
+Pathlike = str | os.PathLike[str]
 PLANNED = dataclasses.MISSING  # as a default: the plan works it out
 
 
-def option(default: Any, help: str, low: float = -math.inf, high: float = math.inf) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+def option(default: Any, help: str, low: float | None = None, high: float | None = None) -> Any:
+    limits = Field(ge=low, le=high, allow_inf_nan=None if low is None else False)
+    return dataclasses.field(default=default, metadata={"help": help, "limits": limits})
 
 
 def fields(kind: Any) -> dict[str, dataclasses.Field]:
@@ -28,13 +30,6 @@ def fields(kind: Any) -> dict[str, dataclasses.Field]:
         elif field.metadata:
             found[field.name] = field
     return found
-
-
-def value_type(field: dataclasses.Field) -> Any:
-    """int for `int | None`, str for a Literal or a tuple of strings."""
-    if get_origin(field.type) is Literal:
-        return str
-    return next(iter(get_args(field.type)), field.type)
 
 
 def flag(name: str) -> str:
@@ -53,6 +48,17 @@ def flatten(nested: Mapping[str, Any]) -> Choices:
     return flat
 
 
+def as_list(*values: Any) -> list[Any]:
+    """One flat list, from any mix of items and lists. Paths become strings."""
+    items = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            items += as_list(*value)
+        elif value is not None:
+            items.append(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return items
+
+
 def checked(kind: Any, choices: Mapping[str, Any]) -> Choices:
     """Refuse unknown names and impossible values. None means "not chosen"."""
     known = fields(kind)
@@ -63,32 +69,20 @@ def checked(kind: Any, choices: Mapping[str, Any]) -> Choices:
         if value is None:
             continue
         if get_origin(known[name].type) is tuple:
-            values = value if isinstance(value, list | tuple) else [value]
-            result[name] = tuple(checked_value(name, known[name], item) for item in values)
-        else:
-            result[name] = checked_value(name, known[name], value)
+            value = as_list(value)
+        elif isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        try:
+            result[name] = validator(known[name]).validate_python(value)
+        except ValidationError as error:
+            rule = error.errors()[0]["msg"].replace("Input", flag(name))
+            raise HeedError(f"{rule}; it is {value!r}") from None
     return result
 
 
-def checked_value(name: str, field: dataclasses.Field, value: Any) -> Any:
-    kind, low, high = value_type(field), field.metadata["low"], field.metadata["high"]
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # numpy's scalars
-        value = value.item()
-    if kind is float and isinstance(value, numbers.Real | str) and not isinstance(value, bool):
-        with contextlib.suppress(ValueError):
-            value = float(value)  # YAML reads 6e-4 as a string
-    if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-        wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-        raise HeedError(f"{flag(name)} must be {wanted[kind]}, not {value!r}")
-    if get_origin(field.type) is Literal and value not in get_args(field.type):
-        allowed = ", ".join(get_args(field.type))
-        raise HeedError(f"{flag(name)} must be one of {allowed}, not {value!r}")
-    if kind in (int, float) and not (low <= value <= high and value != math.inf):
-        limits = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
-        raise HeedError(f"{flag(name)} must be {limits}, not {value}")
-    return value
+@functools.cache
+def validator(field: Any) -> TypeAdapter:
+    return TypeAdapter(Annotated[field.type, field.metadata["limits"]])
 
 
 def suggestion(name: str, known: list[str]) -> str:

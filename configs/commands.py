@@ -5,17 +5,19 @@ from collections.abc import Sequence
 
 from common.flags import Parser, take
 from common.messages import HeedError
-from common.options import Choices, checked, fields
+from common.options import Choices
 from configs.settings import Inspecting, Loading, Reading, Sampling, Settings
 
 RUN = "a run folder, a Hugging Face folder or hf:NAME"
 SOURCE = "a file, folder, glob or hf:NAME"
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
-CLASHES = {
-    "file": ["text"],
-    "ablate": ["link", "words", "head"],
-    "history": ["text", "file", "generate", "ablate", "link", "words", "head"],
-}
+
+
+def refuse_together(flags: Choices, first: str, *others: str) -> None:
+    given = [name for name in (first, *others) if flags[name] not in (None, False)]
+    if first in given and given[1:]:
+        other = given[1].upper() if given[1] in ("text", "prompt") else f"--{given[1]}"
+        raise HeedError(f"--{first} cannot go with {other}")
 
 
 def train_flags(argv: Sequence[str]) -> Choices:
@@ -26,18 +28,18 @@ def train_flags(argv: Sequence[str]) -> Choices:
     add("--config", metavar="PRESET|FILE|RUN", help="settings that flags override")
     add("--resume", action="store_true", help="go on from the last save in --out")
     add("--prepare-only", action="store_true", help="tokenise, and stop")
-    parser.add_options(Settings, "settings; those left out are planned", skip=["sources"])
+    parser.add_options(Settings, "settings; those left out are planned", skip="sources")
     flags = parser.read(argv)
-    arguments = {name: flags.pop(name) for name in ("out", "config", "resume", "prepare_only")}
-    return arguments | {"flags": checked(Settings, flags | {"sources": flags["sources"] or None})}
+    flags["sources"] = flags["sources"] or None
+    return {"flags": take(flags, Settings)} | flags
 
 
 def sample_flags(argv: Sequence[str]) -> Choices:
     parser = Parser("sample", "Continue a prompt with a trained model.", "RUN [PROMPT] [options]")
     add = parser.add_argument
-    add("run", metavar="RUN", help=RUN)
-    add("prompt", nargs="?", metavar="PROMPT", help="the text to continue")
-    add("--file", metavar="FILE", help="read one prompt, line breaks and all, from a UTF-8 file")
+    add("run", help=RUN)
+    add("prompt", nargs="?", help="the text to continue")
+    add("--file", help="read one prompt, line breaks and all, from a UTF-8 file")
     add("--prompts", metavar="FILE", help="continue each line of a UTF-8 file")
     add("--interactive", action="store_true", help="type prompts one by one")
     add("--copied", action="store_true", help="the longest passage shared with the training text")
@@ -45,70 +47,59 @@ def sample_flags(argv: Sequence[str]) -> Choices:
     parser.add_options(Sampling, "sampling")
     parser.add_options(Loading, "loading")
     flags = parser.read(argv)
-    ways = ("prompt", "file", "prompts", "interactive")
-    if sum(flags[name] not in (None, False) for name in ways) > 1:
-        raise HeedError("give only one of PROMPT, --file, --prompts and --interactive")
+    refuse_together(flags, "interactive", "prompts", "file", "prompt")
+    refuse_together(flags, "prompts", "file", "prompt")
+    refuse_together(flags, "file", "prompt")
     # A shell passes '\n' as two characters.
-    flags["stop"] = [
-        re.sub(r"\\([ntr\\])", lambda m: ESCAPES[m[1]], s) for s in flags["stop"] or ()
-    ]
-    return {"options": take(flags, Sampling), "loading": take(flags, Loading)} | flags
+    stops = flags["stop"] or ()
+    flags["stop"] = [re.sub(r"\\([ntr\\])", lambda m: ESCAPES[m[1]], stop) for stop in stops]
+    options = Sampling(**take(flags, Sampling))
+    return {"options": options, "loading": Loading(**take(flags, Loading))} | flags
 
 
 def inspect_flags(argv: Sequence[str]) -> Choices:
     parser = Parser("inspect", "See what a model's attention heads do.", "RUN [TEXT] [options]")
     add = parser.add_argument
-    add("run", metavar="RUN", help=RUN)
-    add("text", nargs="?", metavar="TEXT", help="without it: a table of the heads and their roles")
-    add("--file", metavar="F", help="read the text from a UTF-8 file")
-    add("--head", metavar="L.H", help="one head, counted from 0.0; or a role, such as induction")
-    add("--words", action="store_true", help="merge pieces into words")
+    add("run", help=RUN)
+    add("text", nargs="?", help="without it: a table of the heads and their roles")
     add("--link", nargs=2, metavar="WORD", help="rank heads by how much one word reads another")
-    add("--ablate", action="store_true", help="the change in loss when a head gives its mean")
-    add("--history", action="store_true", help="when the heads formed during training")
-    add("--generate", type=int, metavar="N", help="add N tokens of the model's own, greedily")
-    add("--out", metavar="FILE", help="save as .html, .png, .svg, .pdf, .json or .npz")
+    parser.add_options(Inspecting, "inspecting")
     parser.add_options(Loading, "loading")
     flags = parser.read(argv)
-    if (flags["generate"] or 0) < 0:
-        raise HeedError("--generate must be at least 0")
-    chosen = {name for name, value in flags.items() if value is not None and value is not False}
-    for name, others in CLASHES.items():
-        if name in chosen and (clash := next((other for other in others if other in chosen), None)):
-            raise HeedError(
-                f"--{name} cannot go with {'TEXT' if clash == 'text' else '--' + clash}"
-            )
-    flags["link"] = flags["link"] and tuple(flags["link"])
-    run, loading = flags.pop("run"), take(flags, Loading)
-    return {"run": run, "options": Inspecting(**flags), "loading": loading}
+    refuse_together(flags, "file", "text")
+    refuse_together(flags, "ablate", "link", "words", "head")
+    refuse_together(flags, "history", "text", "file", "generate", "ablate", "link", "words", "head")
+    link = flags["link"] and tuple(flags["link"])
+    options = Inspecting(text=flags["text"], link=link, **take(flags, Inspecting))
+    return {"run": flags["run"], "options": options, "loading": Loading(**take(flags, Loading))}
 
 
 def eval_flags(argv: Sequence[str]) -> Choices:
-    parser = Parser(
-        "eval", "Score a model on any text, in bits per byte.", "RUN SOURCE... [options]"
-    )
-    parser.add_argument("run", metavar="RUN", help=RUN)
-    parser.add_argument("sources", nargs="+", metavar="SOURCE", help=SOURCE)
-    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    parser = Parser("eval", "Score a model in bits per byte.", "RUN SOURCE... [options]")
+    add = parser.add_argument
+    add("run", help=RUN)
+    add("sources", nargs="+", metavar="SOURCE", help=SOURCE)
+    add("--json", dest="as_json", action="store_true", help="print JSON")
     parser.add_options(Reading, "reading")
-    parser.add_options(Loading, "loading", skip=["compile"])
+    parser.add_options(Loading, "loading", skip="compile")
     flags = parser.read(argv)
-    reading = checked(Reading, {name: flags.pop(name) for name in fields(Reading)})
-    return {"reading": reading, "loading": take(flags, Loading)} | flags
+    return {"reading": take(flags, Reading), "loading": take(flags, Loading)} | flags
 
 
 def export_flags(argv: Sequence[str]) -> Choices:
     purpose = "Write a run as a Hugging Face model, or as a GGUF file for llama.cpp."
     parser = Parser("export", purpose, "RUN FOLDER|FILE.gguf [--step N|best|last]")
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("destination", metavar="FOLDER|FILE.gguf", help="a new folder or file")
-    parser.add_argument("--step", default="best", metavar="N|best|last", help="which weights")
+    add = parser.add_argument
+    add("run", help="a run folder")
+    add("destination", help="a new folder, or a new .gguf file")
+    add("--step", default="best", help="which weights: a step number, best or last")
     return parser.read(argv)
 
 
 def compare_flags(argv: Sequence[str]) -> Choices:
     parser = Parser("compare", "Compare runs: did a change help?", "RUN... [options]")
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
-    parser.add_argument("--out", metavar="FILE", help="draw the curves into a .png, .svg or .pdf")
-    parser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    add = parser.add_argument
+    add("runs", nargs="+", help="run folders")
+    add("--out", metavar="FILE", help="draw the curves into a .png, .svg or .pdf")
+    add("--json", dest="as_json", action="store_true", help="print JSON")
     return parser.read(argv)

@@ -1,6 +1,5 @@
 """Every setting, with its type, limits and help. The flags are generated from these classes."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,7 +16,7 @@ class Reading:
     """How sources become text."""
 
     column: tuple[str, ...] = option((), 'the field with the text (default: "text"); repeatable')
-    lines: bool = option(False, "each line of a text file is a document")
+    lines: bool = option(False, "each line is one item, learned and sampled alone")
     encoding: str = option("utf-8", "the encoding of the files")
     subset: str | None = option(None, "the configuration of a Hugging Face data set")
     split: str = option("train", "the split of a Hugging Face data set")
@@ -56,16 +55,16 @@ class Settings(Compute, TextOptions):
     micro_batch: int = option(PLANNED, "most sequences on a device at once", 1)
     lr: float = option(PLANNED, "Muon's rate, near 0.03 (not Adam's 6e-4); others follow", 1e-12)
     weight_decay: float = option(PLANNED, "Muon's weight decay; AdamW's scales with it", 0)
-    aids: bool = option(PLANNED, "aids to learning; --no-aids gives a clean experiment")
+    bpe_dropout: float = option(PLANNED, "share of training tokens that are split in two", 0, 1)
+    aids: bool = option(True, "use the bigram start and the sampled softmax")
     echo: float = option(0.0, "share of sequences that repeat themselves, to teach copying", 0, 1)
-    copying: bool = option(False, "start with an induction head (default: if the text repeats)")
+    copying: bool = option(PLANNED, "start with a copying drill, and tie the embeddings")
     eval_every: int = option(PLANNED, "steps between validations", 1)
     val_tokens: int = option(PLANNED, "most held-out tokens scored at a validation", 1)
     save_every: int | None = option(None, "steps between saves, beside those at validations", 1)
     devices: int = option(1, "devices on each node", 1)
     nodes: int = option(1, "nodes, under torchrun or SLURM", 1)
     wandb: bool = option(False, "also log to Weights & Biases")
-    recipe: int = 2  # a run goes on as it began; 1 is that of format-1 runs
     model: ModelConfig
 
     @property
@@ -73,18 +72,10 @@ class Settings(Compute, TextOptions):
         """Devices over all nodes."""
         return self.devices * self.nodes
 
-    @property
-    def accumulation(self) -> int:
-        """The fewest equal parts in which a device can take its share of a batch."""
-        share = self.batch // self.ranks
-        return next(
-            n for n in range(math.ceil(share / self.micro_batch), share + 1) if share % n == 0
-        )
 
-    @classmethod
-    def of(cls, choices: Choices) -> "Settings":
-        rest = {name: value for name, value in choices.items() if not name.startswith("model.")}
-        return cls(**rest, model=model_config(choices))
+def settings_from(choices: Choices) -> Settings:
+    rest = {name: value for name, value in choices.items() if not name.startswith("model.")}
+    return Settings(**rest, model=model_config(choices))
 
 
 def model_config(choices: Choices) -> ModelConfig:
@@ -131,11 +122,11 @@ class Inspecting:
     """One request to inspect."""
 
     text: str | None = None
-    file: str | None = None
-    head: str | None = None  # "0.1", or a role's name
-    words: bool = False
+    file: str | None = option(None, "read the text from a UTF-8 file")
+    head: str | None = option(None, "one head, such as 0.1; or a role, such as induction")
+    words: bool = option(False, "merge pieces into words")
     link: tuple[str, str] | None = None
-    ablate: bool = False
-    history: bool = False
-    generate: int | None = None
-    out: str | None = None
+    ablate: bool = option(False, "the change in loss when a head outputs its mean")
+    history: bool = option(False, "when the heads formed during training")
+    generate: int | None = option(None, "add this many tokens of the model's own, greedily", 0)
+    out: str | None = option(None, "save as .html, .png, .svg, .pdf, .json or .npz")

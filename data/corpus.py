@@ -51,7 +51,6 @@ class Corpus:
         dtype = token_type(self.tokenizer)
         self.train = np.memmap(folder / "train.bin", dtype, "r", shape=stored["train_tokens"])
         self.val = np.memmap(folder / "val.bin", dtype, "r", shape=stored["val_tokens"])
-        self.distinct_tokens = len(self.train)
         self.record = {name: record.get(name, ENTRIES[name]) for name in ENTRIES}
         self.record["tokens"] = folder.name
 

@@ -180,7 +180,7 @@ class History:
         return {"steps": self.steps, "validations": self.validations} | rounded(self.scores)
 
 
-def ablations(model: GPT, tokens: np.ndarray) -> tuple[float, Tensor]:
+def ablations(model: GPT, tokens: np.ndarray, opening: int | None) -> tuple[float, Tensor]:
     """The loss in nats per token, and its rise when each head's output is replaced by its mean."""
     config = model.config
 
@@ -190,11 +190,11 @@ def ablations(model: GPT, tokens: np.ndarray) -> tuple[float, Tensor]:
             output[:, head] = output[:, head].mean((0, 1))
         return output
 
-    base = total_nats(model, tokens)
+    base = total_nats(model, tokens, opening=opening)
     changes = torch.zeros(config.layers, config.heads)
     with progress_bar("ablating", changes.numel()) as advance:
         for target, head in np.ndindex(changes.shape):
-            changes[target, head] = total_nats(model, tokens, without_head) - base
+            changes[target, head] = total_nats(model, tokens, without_head, opening) - base
             advance(1, f"head {target}.{head}")
     count = len(tokens) - 1
     return base / count, changes / count

@@ -1,5 +1,6 @@
 """Quality: the loss on a text, per token and per byte."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from data.batches import cuts, padded
 from model.cache import Cache
 from model.gpt import GPT, evaluating
 from model.kernels import Attend
-from tuning.training import tuned
+from tuning.training import best_kernel
 
 MOST_LOGITS = 2**26  # from one pass: 256 MB
+CPU_LOGITS = 2**22  # a CPU is quickest on logits that fit its cache
 
 
 @dataclass(frozen=True)
@@ -25,53 +28,48 @@ class Score:
     bytes: int
 
 
-def score(model: GPT, tokens: np.ndarray, size: int) -> Score:
+def score(model: GPT, tokens: np.ndarray, size: int, opening: int | None = None) -> Score:
     """Score each token after the first, in consecutive windows. They stand for `size` bytes."""
-    total, count = total_nats(model, tokens), len(tokens) - 1
+    total, count = total_nats(model, tokens, opening=opening), len(tokens) - 1
     return Score(total / size / math.log(2), total / count, count, size)
 
 
-def total_nats(model: GPT, tokens: np.ndarray, attend: Attend | None = None) -> float:
-    at_once = 2**11 if model.device.type == "cpu" else 2**15
-    with evaluating(model), tuned(model.device, compiled=False):
-        batches = windows(tokens, model.config.context, at_once)
-        return sum(nats(model, *batch, attend).item() for batch in batches)
-
-
-def nats(model: GPT, inputs: Tensor, targets: Tensor, attend: Attend | None = None) -> Tensor:
-    """The summed loss on a batch of windows, whose logits need not fit in memory at once."""
-    inputs, targets = inputs.to(model.device), targets.to(model.device).flatten()
-    total, done = torch.zeros((), device=model.device), 0
-    for logits in logits_in_parts(model, inputs, attend):
-        for part in logits.flatten(0, 1).split(max(1, MOST_LOGITS // 8 // logits.size(-1))):
-            start, done = done, done + len(part)
-            total += F.cross_entropy(part.float(), targets[start:done], reduction="sum")
+def total_nats(
+    model: GPT,
+    tokens: np.ndarray,
+    attend: Attend | None = None,
+    opening: int | None = None,
+    share: slice = slice(None),
+) -> float:
+    """With --lines, each item begins with `opening` and is scored alone."""
+    config, edges = model.config, cuts(tokens, model.config.context, opening)
+    rows = [tokens[start : end + 1] for start, end in itertools.pairwise(edges)][share]
+    logits = CPU_LOGITS if model.device.type == "cpu" else MOST_LOGITS
+    count = 1 + logits // max(config.vocab, 16 * config.width) // np.diff(edges).max()
+    total = 0.0
+    with evaluating(model):
+        for first in range(0, len(rows), count):
+            batch = padded(rows[first : first + count])
+            inputs, targets = (torch.from_numpy(ids).to(model.device) for ids in batch)
+            for part, columns in logits_in_parts(model, inputs, attend):
+                wanted = targets[:, columns].flatten()
+                total += F.cross_entropy(part.flatten(0, 1).float(), wanted, reduction="sum").item()
     return total
 
 
-def logits_in_parts(model: GPT, inputs: Tensor, attend: Attend | None) -> Iterator[Tensor]:
-    """Several windows at a time; or where one is too long for that, through the cache."""
-    length, most = inputs.size(1), max(2, MOST_LOGITS // model.config.vocab)
-    if length <= most or attend:
-        for rows in inputs.split(max(1, most // length)):
-            yield model(rows, attend=attend)
+def logits_in_parts(
+    model: GPT, inputs: Tensor, attend: Attend | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Logits and their positions. A window too long for one pass goes through the cache."""
+    positions = torch.arange(inputs.size(1), device=model.device)
+    parts = positions.split(max(2, MOST_LOGITS // model.config.vocab))
+    if attend or len(parts) == 1:
+        yield model(inputs, attend=attend or best_kernel(model, inputs)), positions
         return
-    device, like = model.device.type, next(model.parameters()).data
-    if torch.is_autocast_enabled(device):
-        like = like.new_empty(0, dtype=torch.get_autocast_dtype(device))
-    cache = Cache(model.config, 1, length, like)
-    for row in inputs:
-        for start in range(0, length, most):
-            chunk = torch.arange(start, min(length, start + most), device=like.device)[None]
-            yield model(row[chunk], positions=chunk, attend=cache.open(chunk, restart=start == 0))
-
-
-def windows(tokens: np.ndarray, context: int, at_once: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batches of inputs and targets, and last the shorter window that is left over."""
-    whole = (len(tokens) - 1) // context * context
-    edges = [*range(0, whole, context * max(1, at_once // context)), whole, len(tokens) - 1]
-    for start, end in zip(edges, edges[1:], strict=False):
-        if end > start:
-            ids = torch.from_numpy(np.array(tokens[start : end + 1], np.int64))
-            length = min(context, end - start)
-            yield ids[:-1].view(-1, length), ids[1:].view(-1, length)
+    like = model.embedding.weight
+    if torch.is_autocast_enabled(model.device.type):
+        like = like.new_empty(0, dtype=torch.get_autocast_dtype(model.device.type))
+    cache = Cache(model.config, 1, len(positions), like)
+    for part in parts:
+        attend = cache.open(part[None], restart=part is parts[0])
+        yield model(inputs[:, part], part[None], attend), part

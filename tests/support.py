@@ -19,6 +19,7 @@ from sampling.verify import randomise
 ROOT = Path(__file__).parent.parent
 ARABIC = "لم يعبر الحيوان الشارع لأنه كان متعبًا جدًا"
 TINY = {"vocab": 400, "batch": 8, "steps": 12, "device": "cpu", "precision": "fp32"}
+TINY |= {"copying": False, "bpe_dropout": 0.0, "model.dropout": 0.0}
 TINY |= {"model.layers": 2, "model.width": 32, "model.heads": 4, "model.context": 64}
 VARIANTS = {
     "full": {},
@@ -29,7 +30,13 @@ VARIANTS = {
 
 
 def flags(settings):
-    return [str(part) for name, value in settings.items() for part in (flag(name), value)]
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            words += [flag(name), str(value)]
+    return words
 
 
 def start(*arguments, **options):
@@ -89,7 +96,7 @@ def stop_at(monkeypatch, step, number):
 
     def hook(self, optimizer):
         original(self, optimizer)
-        if self.schedule.step + 1 == step:
+        if self.job.schedule.step + 1 == step:
             signal.raise_signal(number)
 
     monkeypatch.setattr(TrainingModule, "on_before_optimizer_step", hook)

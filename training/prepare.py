@@ -1,87 +1,116 @@
-"""What a run needs before it can be planned: a device, and tokens."""
+"""From a request to a plan: choose the device, read the text, and fill in the settings."""
 
-import dataclasses
-import math
-import os
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from checkpoints.load import Checkpoint, open_model
 from checkpoints.run import Run
 from common.devices import describe, pick_device
-from common.machine import Hardware
+from common.machine import Hardware, launcher
 from common.messages import HeedError, notice
-from common.options import Choices
-from configs.plan import LARGE_GPU, Tokens, is_small, vocabulary
-from configs.resolve import Request, fit_request, inheriting, read_request
-from configs.stored import is_run, read_record
+from common.options import Choices, Pathlike, fields, flag, flatten
+from configs.plan import Text, plan, vocabulary
+from configs.resolve import FITTED, TEXT, VARIANT_SETTINGS, Request, changed, read_request, without
+from configs.settings import Settings, TextOptions
 from data.batches import repetition
 from data.corpus import Corpus, kept_corpus, survey
 from data.tokenizer import Tokenizer, check_name
 
-
-def prepare_machine(
-    request: Request, base: Checkpoint | None, may_be_absent: bool = False
-) -> tuple[Request, torch.device, Hardware]:
-    """With `may_be_absent`, the plan is for a GPU that has yet to be rented."""
-    name = request.choices.get("device", "auto")
-    rented = may_be_absent and name == "cuda"
-    try:
-        device = pick_device("cpu" if rented else name)
-    except HeedError:
-        if not request.resumed or "device" in request.flags:
-            raise
-        request = dataclasses.replace(request, choices=request.choices | {"device": "auto"})
-        name, device = "auto", pick_device("auto")  # the run has moved to another machine
-    hardware = LARGE_GPU if rented else describe(device)
-    if base and not request.resumed:
-        request = inheriting(request, base.model.config, hardware)
-    if device.type == "mps" and is_small(request.choices, hardware):
-        device = pick_device(name, small=True)
-        hardware = describe(device)
-    cards = torch.cuda.device_count() if device == torch.device("cuda") else 1
-    most_devices = math.inf if device.type == "cpu" else cards  # on a CPU they are just processes
-    return fit_request(request, hardware, most_devices), device, hardware
+H100 = Hardware("cuda", "H100", 989e12, 80e9, bf16=True, compiler=True)
+WORTH_AN_APPLE_GPU = 256  # width
+FINE_TUNING_CONTEXT = {"cuda": 1024, "mps": 256, "cpu": 256}
+WEIGHTLESS = VARIANT_SETTINGS | {"model.context", "model.dropout", "model.attention"}
 
 
-def prepare_corpus(
-    request: Request, hardware: Hardware, base: Checkpoint | None, advise: bool = False
-) -> Corpus:
-    options, resumed = request.text, request.resumed
-    if resumed and not request.names_text:
-        located = resumed | {"settings": resumed["settings"] | {"data_dir": options.data_dir}}
-        if corpus := kept_corpus(located):  # even if the sources have since moved
-            return corpus
+def prepare_device(request: Request, base: Checkpoint | None) -> tuple[torch.device, Hardware]:
+    """Also drops what a resumed run had fitted to another machine."""
+    choices, record = request.choices, request.resumed
+    name = request.flags.get("device") or ("cpu" if choices.get("device") == "cpu" else "auto")
+    device = pick_device(name)
+    if device.type == "mps":
+        largest = plan(choices, describe(device), Text(2**40), shape_of(request, base, device.type))
+        device = pick_device(name, small=largest.model.width < WORTH_AN_APPLE_GPU)
+    hardware = describe(device)
+    if record and (record["hardware"] != hardware.name or choices["nodes"] > 1):
+        choices = request.choices = without(choices, FITTED) | request.flags
+    cards = torch.cuda.device_count() if str(device) == "cuda" else 1
+    one_each = (launched := launcher()) and launched.name == "srun" and str(device) == "cuda"
+    if choices.get("devices", 1) > cards and device.type != "cpu" and not (one_each and cards == 1):
+        raise HeedError(f"each rank needs a GPU of its own; give --devices {cards} or fewer")
+    if choices.get("compile") and not hardware.compiler:
+        notice("found no compiler for this device, so training runs uncompiled")
+        choices["compile"] = False
+    return device, hardware
+
+
+def shape_of(request: Request, base: Checkpoint | None, kind: str) -> Choices:
+    """For --init: the shape comes with the weights. What has no weights may still be chosen."""
+    choices = request.choices
+    if request.resumed and "init" in choices:
+        return {name: choices[name] for name in choices if name.startswith("model.")}
+    if not base:
+        return {}
+    shape = flatten({"model": base.model.config})
+    for name in changed(shape, choices) & shape.keys() - WEIGHTLESS:
+        raise HeedError(
+            f"{flag(name)} {choices[name]} does not fit --init, which has {shape[name]}"
+        )
+    if "model.attention" in changed(shape, choices):
+        shape = without(shape, VARIANT_SETTINGS)
+    if base.run and base.run.settings().lines:
+        choices.setdefault("lines", True)
+    context = min(base.model.config.context, FINE_TUNING_CONTEXT[kind])
+    return shape | {"model.context": context, "model.vocab": base.model.config.vocab}
+
+
+def prepare(
+    request: Request, hardware: Hardware, base: Checkpoint | None
+) -> tuple[Settings, Corpus, float]:
+    """The plan, the tokens, and the mean number of them in a step."""
+    choices, shape = request.choices, shape_of(request, base, hardware.kind)
+    plan(choices, hardware, Text(), shape)  # refuses what it can before any text is read
+    corpus = prepare_corpus(request, hardware, base)
+    tokens, tokenizer = corpus.train, corpus.tokenizer
+    items = corpus.counts[tokenizer.opening] if choices.get("lines") else 1
+    sizes = corpus.size, tokenizer.size, len(tokens), len(corpus.val)
+    text = Text(*sizes, repetition(tokens), float(np.divide(len(tokens), items)))
+    settings = plan(choices, hardware, text, shape)
+    if (wanted := choices.get("precision", "auto")) not in ("auto", settings.precision):
+        notice(f"this {hardware.name} has no native {wanted}; training in {settings.precision}")
+    return settings, corpus, settings.batch * min(text.item, settings.model.context)
+
+
+def prepare_corpus(request: Request, hardware: Hardware, base: Checkpoint | None) -> Corpus:
+    choices, resumed = request.choices, request.resumed
+    options = TextOptions(**{name: choices[name] for name in choices.keys() & fields(TextOptions)})
+    if resumed:
+        resumed["settings"]["data_dir"] = options.data_dir
+        bound = resumed.get("needs_its_tokens")
+        if (bound or not TEXT & request.flags.keys()) and (corpus := kept_corpus(resumed)):
+            return corpus  # even if the sources have since moved
+        if resumed.pop("needs_its_tokens", False):
+            resumed["corpus"] = None
     check_name(options.tokenizer)
     tokenizer: Tokenizer | str | None = None if options.tokenizer == "bpe" else options.tokenizer
-    if request.vocabulary:
-        tokenizer = Run(request.vocabulary).tokenizer()
-    if base and not resumed:
-        tokenizer = base.tokenizer
-    parent = (
-        read_record(Path(request.init)) if request.init and is_run(Path(request.init)) else None
-    )
-    with survey(options, resumed=resumed, parent=parent) as text:
-        vocab = vocabulary(request.choices, hardware, text.size, text.alphabet)
-        corpus = text.tokenise(tokenizer or vocab)
-
-    if advise and not tokenizer and not options.vocab:
-        notice(f"to reuse these tokens on any device and budget, train with --vocab {vocab}")
-    if not tokenizer and corpus.tokenizer.size < (options.vocab or 0):
+    if base or request.vocabulary:
+        tokenizer = base.tokenizer if base else Run(Path(str(request.vocabulary))).tokenizer()
+    with survey(options, resumed, base.run.record if base and base.run else None) as text:
+        corpus = text.tokenise(tokenizer or vocabulary(choices, hardware, text.size, text.alphabet))
+    if corpus.tokenizer.size < (options.vocab or 0) and not tokenizer:
         notice(f"the text cannot fill --vocab; it shrinks to {corpus.tokenizer.size:,} tokens")
     return corpus
 
 
-def count_tokens(corpus: Corpus) -> Tokens:
-    sizes = len(corpus.train), len(corpus.val), corpus.distinct_tokens
-    return Tokens(corpus.size, corpus.tokenizer.size, *sizes, repetition(corpus.train))
-
-
-def tokenise_only(flags: Choices, config: str | None) -> Path:
-    request = read_request(flags, config and os.path.expanduser(config), None, False)
-    base = open_model(request.init) if request.init else None
-    request, _, hardware = prepare_machine(request, base, may_be_absent=True)
-    corpus = prepare_corpus(request, hardware, base, advise=True)
+def tokenise_only(flags: Choices, config: Pathlike | None) -> Path:
+    """With --device cuda, the plan is for a GPU that has yet to be rented."""
+    request = read_request(flags, config)
+    base = open_model(request.choices["init"]) if "init" in request.choices else None
+    hardware = H100 if flags.get("device") == "cuda" else prepare_device(request, base)[1]
+    settings, corpus, _ = prepare(request, hardware, base)
     notice(f"prepared {len(corpus.train):,} tokens, and {len(corpus.val) - 1:,} held out")
+    if settings.tokenizer == "bpe" and not settings.vocab and not base:
+        vocab = 2 ** (settings.model.vocab - 1).bit_length()
+        notice(f"to reuse these tokens on any device and budget, train with --vocab {vocab}")
     return corpus.folder

@@ -1,162 +1,97 @@
-"""What a run says before it starts, what it tells W&B, and the files that it ends with."""
+"""What a run says before it starts, and the files that it ends with."""
 
-import dataclasses
 import json
-import os
-import secrets
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.loggers import WandbLogger
-
-from checkpoints.run import Run, read_metadata, skeleton
+from checkpoints.load import open_model
+from checkpoints.run import read_metadata
+from common.devices import describe
 from common.files import replacing, write
-from common.machine import Hardware, is_leader
-from common.messages import HeedError, command_line, first_line, notice, printable
-from configs.plan import DEFAULT_MINUTES, expected_seconds, flops_per_token
-from configs.resolve import BUDGET, Request
-from configs.settings import Settings
-from configs.stored import is_run, read_record
-from data.corpus import Corpus
-from model.gpt import GPT
-from training.aids import INDUCTION, Aids
-from training.schedule import Schedule
-from training.trainer import Parts
+from common.machine import Hardware
+from common.messages import command_line, notice, printable
+from configs.cost import flops_per_token, step_seconds
+from configs.plan import START_SECONDS
+from configs.resolve import Request
+from configs.settings import Loading
+from configs.stored import scored_on
+from sample import Sampler
+from training.job import Job
+
+UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
-def announce(
-    run: Run,
-    schedule: Schedule,
-    corpus: Corpus,
-    hardware: Hardware,
-    parts: Parts,
-    request: Request,
-    resume: bool,
-) -> None:
-    """Store the plan, and print it."""
-    settings, model = schedule.settings, schedule.settings.model
-    network = skeleton(model, parts.network)
-    parameters = sum(weight.numel() for weight in network.parameters())
-    entries: dict[str, Any] = {"hardware": hardware.name, "parameters": parameters} | parts.record()
-    entries["pinned"] = [list(head) for head in given_heads(network, settings, request)]
-    if request.flags.get("copying") and list(INDUCTION) not in entries["pinned"]:
-        raise HeedError(
-            "--copying needs the aids and a new model of two layers or more, with RoPE, a softmax, "
-            "and neither QK-norm nor tied or grouped heads; --echo works on others"
-        )
-    entries["held_out_tokens"] = len(corpus.val) - 1
-    entries["chosen"] = sorted({*request.flags, *(request.resumed or {}).get("chosen", [])})
-    run.begin(settings, corpus, schedule.step, **entries)
-
+def announce(job: Job, hardware: Hardware, request: Request) -> None:
+    settings, model, record, corpus = job.settings, job.settings.model, job.record, job.corpus
     if settings.val_tokens < len(corpus.val) - 1:
         notice(f"validation scores the first {settings.val_tokens:,} held-out tokens only")
-    budget = f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.steps:,} steps"
+    budget = f"{settings.steps:,} steps"
+    step = step_seconds(model, record["step_tokens"] / settings.ranks, hardware)
+    seconds = START_SECONDS + settings.steps * step
+    if settings.minutes:
+        budget = f"{settings.minutes:g} min"
+        seconds = min(seconds, 60 * settings.minutes)
+    seconds *= 1 - job.schedule.progress
+    unit = next((name for name in UNITS if seconds >= 1.5 * UNITS[name]), "seconds")
     rates = f"lr {settings.lr:.2g}, weight decay {settings.weight_decay:.2g}"
-    form = f"{settings.precision}, compiled" if settings.compile else settings.precision
-    devices = f"{settings.ranks} x {hardware.name}" if settings.ranks > 1 else hardware.name
-    seconds = expected_seconds(settings, hardware)
-    capped = not BUDGET & request.choices.keys() and seconds > 45 * DEFAULT_MINUTES[hardware.kind]
-    more = "; --minutes asks for more" if capped else ""
-    rates = "your optimizer" if parts.optimizer else rates
     notice(
         f"text:  {corpus.size:,} bytes; {len(corpus.train):,} tokens to train on and "
-        f"{len(corpus.val) - 1:,} held out; vocabulary {model.vocab:,}\n"
+        f"{len(corpus.val) - 1:,} to score; vocabulary {model.vocab:,}\n"
         f"model: {model.layers} layers x {model.width}, {model.heads} heads, {model.attention} "
-        f"attention, context {model.context:,}; {parameters:,} parameters\n"
-        f"plan:  {budget}, batch {settings.batch}, {rates}; {form} on {devices}\n"
-        f"time:  about {duration(seconds * (1 - schedule.progress))}{more}"
+        f"attention, context {model.context:,}; {record['parameters']:,} parameters\n"
+        f"plan:  {budget}, batch {settings.batch}, {'your optimizer' if job.optimizer else rates}, "
+        f"dropout {model.dropout:g}, BPE dropout {settings.bpe_dropout:g}\n"
+        f"aids:  {'; '.join(record['aids']) or 'none'}\n"
+        f"time:  about {seconds / UNITS[unit]:,.0f} {unit}, in {settings.precision}"
+        f"{', compiled' * bool(settings.compile)}, on {settings.ranks} x {hardware.name}"
     )
-    if resume:
-        rate = f"learning rate {settings.lr * schedule.rate():.2g}"
-        notice(f"resuming at step {schedule.step}, {'the end' if schedule.done else rate}")
-
-
-def given_heads(network: GPT, settings: Settings, request: Request) -> list[tuple[int, int]]:
-    """A head that was given stays so in a fine-tune."""
     if request.resumed:
-        return request.resumed.get("pinned", [])
-    if settings.init and is_run(Path(settings.init)):
-        return Run(Path(settings.init)).pinned_heads()
-    return Aids(network, settings).given_heads()
+        rate = f"learning rate {settings.lr * job.schedule.rate():.2g}"
+        notice(f"resuming at step {job.schedule.step}, {'the end' if job.schedule.done else rate}")
 
 
-def duration(seconds: float) -> str:
-    units = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
-    unit = next((name for name, size in units.items() if seconds >= 1.5 * size), "seconds")
-    return f"{seconds / units[unit]:,.0f} {unit}"
-
-
-def check_login() -> None:
-    """Before any work, and without wandb's prompt, which waits for ever."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    import wandb
-
-    if wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
-        return
-    if not wandb.login(prompt=False, verify=False):
-        raise HeedError("--wandb needs a login: run `wandb login`, or set WANDB_MODE=offline")
-
-
-@contextmanager
-def tracking(run: Run, settings: Settings) -> Iterator[WandbLogger | None]:
-    """With --wandb, a logger whose run ends as failed if training does."""
-    if not (settings.wandb and is_leader()):
-        yield None
-        return
-    import wandb
-
-    identity = run.folder / "wandb-id.txt"  # kept, so that a resumed run goes on in the same charts
-    if not identity.exists():
-        write(identity, secrets.token_hex(6).encode())
-    project = os.environ.get("WANDB_PROJECT", "heed")
-    logger = WandbLogger(
-        run.folder.name, run.folder, id=identity.read_text("utf-8"), project=project
-    )
-    try:
-        logger.experiment.config.update(dataclasses.asdict(settings), allow_val_change=True)
-    except wandb.Error as error:
-        raise HeedError(f"cannot reach W&B ({first_line(error)}); try WANDB_MODE=offline") from None
-    exit_code = 1
-    try:
-        yield logger
-        exit_code = 0
-    finally:
-        logger.experiment.finish(exit_code=exit_code)
-
-
-def conclude(run: Run, hardware: Hardware, sample: str, wandb: WandbLogger | None) -> None:
-    settings, metrics, best = run.settings(), run.metrics(), read_metadata(run.find("best"))
+def conclude(job: Job, wandb: list[Any]) -> None:
+    run, settings, steps = job.run, job.settings, job.schedule.step
+    if settings.minutes and steps >= settings.steps:
+        notice(
+            "ended early: more epochs on so little text would only overfit; --steps goes further"
+        )
+    metrics, best = run.metrics(), read_metadata(run.find("best"))
     speed = statistics.median(line["tokens_per_second"] for line in metrics if "loss" in line)
-    steps = metrics[-1]["step"]
     summary = {
-        "parameters": read_record(run.folder)["parameters"],
+        "parameters": job.record["parameters"],
         "devices": settings.ranks,
-        "device": hardware.name,
+        "device": job.record["hardware"],
         "steps": steps,
-        "tokens": steps * settings.batch * settings.model.context,
+        "tokens": round(steps * job.record["step_tokens"]),
         "seconds": metrics[-1]["seconds"],
         "tokens_per_second": round(speed),
         "bits_per_byte": best["bits_per_byte"],
+        "scored_on": scored_on(job.record),
         "best_step": best["step"],
     }
-    if hardware.kind == "cuda" and hardware.peak:
-        summary["mfu"] = speed * flops_per_token(settings.model) / (hardware.peak * settings.ranks)
+    if job.device.type == "cuda":
+        peak = describe(job.device).flops * settings.ranks
+        summary["mfu"] = speed * flops_per_token(settings.model) / peak
+    lm = Sampler(open_model(str(run.folder), network=run.network), Loading(device=str(job.device)))
+    if settings.lines:
+        sample = "\n".join(lm.generate(samples=10, tokens=40, seed=settings.seed))
+    else:
+        sample = lm.generate(tokens=80, seed=settings.seed, ignore_end=True)
     write(run.folder / "sample.txt", sample.encode())
-    plot_loss(metrics, run.folder / "loss.png")
+    plot_loss(metrics, summary["scored_on"], run.folder / "loss.png")
     write(run.folder / "summary.json", json.dumps(summary, indent=1).encode())
-    if wandb:
-        wandb.log_text("sample", ["text"], [[sample]], step=steps)
+    for logger in wandb:
+        logger.log_text("sample", ["text"], [[sample]], step=steps)
 
 
-def plot_loss(metrics: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
+def plot_loss(metrics: list[dict[str, Any]], scored: str, path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import
 
     figure = Figure((7, 4.5))
     axes = figure.subplots()
-    for key, name, style in (("loss", "training", "-"), ("val_loss", "held out", "o-")):
+    for key, name, style in (("loss", "batches", "-"), ("val_loss", scored, "o-")):
         curve = {line["step"]: line[key] for line in metrics if key in line}
         axes.plot(list(curve), list(curve.values()), style, label=name)
     axes.set(xlabel="step", ylabel="loss, nats per token")
@@ -168,9 +103,9 @@ def plot_loss(metrics: list[dict[str, Any]], path: Path) -> None:
 def show_results(folder: Path) -> None:
     summary = json.loads((folder / "summary.json").read_bytes())
     mfu = f", {summary['mfu']:.0%} MFU" if "mfu" in summary else ""
-    print(f"\n{printable((folder / 'sample.txt').read_bytes().decode())}\n")
     print(
-        f"{summary['bits_per_byte']:.3f} bits per byte at step {summary['best_step']:,}; "
-        f"{summary['tokens_per_second']:,} tokens/s{mfu}"
+        f"\n{printable((folder / 'sample.txt').read_bytes().decode())}\n\n"
+        f"{summary['bits_per_byte']:.3f} bits per byte on {summary['scored_on']}, at step "
+        f"{summary['best_step']:,}; {summary['tokens_per_second']:,} tokens/s{mfu}\n"
+        f"next: {command_line('sample', folder, 'your prompt')}"
     )
-    print(f"next: {command_line('sample', folder, 'your prompt')}")

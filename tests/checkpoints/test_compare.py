@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import shutil
@@ -8,7 +9,7 @@ import sys
 import pytest
 
 import heed
-from configs.settings import Settings
+from configs.settings import settings_from
 from configs.stored import write_record
 from heed import HeedError
 from tests.support import ROOT
@@ -21,11 +22,14 @@ def fake(tmp_path):
     def make(name, bits, at=20, held_out="a", size=3000, record=None, **choices):
         (folder := tmp_path / name).mkdir()
         planned = {"steps": 20, "batch": 4, "val_tokens": 1000, "lr": 0.03, "eval_every": 10}
-        settings = Settings.of(
-            planned | {"micro_batch": 4, "weight_decay": 0.1, "aids": False} | choices
+        settings = settings_from(
+            planned
+            | {"micro_batch": 4, "weight_decay": 0.1, "bpe_dropout": 0, "copying": False}
+            | choices
         )
-        entries = {"corpus": held_out, "held_out": held_out, "parameters": 5000} | (record or {})
-        write_record(folder, settings, **entries)
+        entries = {"corpus": held_out, "held_out": held_out, "parameters": 5000}
+        entries |= {"held_out_tokens": settings.val_tokens, "step_tokens": 4 * 128} | (record or {})
+        write_record(folder, entries | {"settings": dataclasses.asdict(settings)})
         nats_per_bit = size * math.log(2) / entries.get("held_out_tokens", settings.val_tokens)
         lines = [{"step": 0, "seconds": 7}] + [
             {
@@ -77,24 +81,6 @@ def test_runs_that_a_callback_ended_early_are_finished(fake):
     assert [(row["seeds"], row["finished"]) for row in heed.compare(runs)] == [([0, 1], True)]
 
 
-def test_only_settings_that_tell_something_get_a_column(fake):
-    def columns(*runs):
-        return list(heed.compare(*runs)[0]["settings"])
-
-    base, wide = fake("base", 2), {"model.width": 128, "micro_batch": 2, "eval_every": 5}
-    assert columns(base, fake("wide", 2, **wide)) == ["model.width"]
-    assert columns(base, fake("both", 2, **wide | {"model.kv_heads": 1})) == [
-        "model.width",
-        "model.kv_heads",
-    ]
-    assert columns(base, fake("window", 2, **{"model.attention": "window"})) == ["model.attention"]
-    assert columns(base, fake("compiled", 2, compile=True)) == ["compile"]
-    assert columns(base, fake("own", 2, record={"network": "Mine"})) == ["network"]
-    chosen = {"chosen": ["batch"]}
-    planned = fake("c", 2, record=chosen), fake("d", 2, record=chosen, batch=8, lr=0.02)
-    assert columns(*planned) == ["batch"]
-
-
 def test_scores_of_different_texts_are_never_ranked_together(fake, cli):
     runs = [fake("a", 3), fake("other", 2, held_out="b"), fake("part", 2.5, size=2000, lr=0.1)]
     runs.append(fake("vocabulary", 1, val_tokens=700))  # the same bytes in fewer tokens
@@ -106,8 +92,8 @@ def test_scores_of_different_texts_are_never_ranked_together(fake, cli):
     assert not cli("compare", runs[0], runs[3], whole).err
 
 
-def test_real_runs_of_both_formats_agree_with_their_summaries(run):
-    runs = [run, ROOT / "tests/format-1/run"]
+def test_real_runs_of_all_formats_agree_with_their_summaries(run):
+    runs = [run, ROOT / "tests/format-1/run", ROOT / "tests/format-2/run"]
     for folder, row in zip(runs, heed.compare(runs), strict=True):
         summary = json.loads((folder / "summary.json").read_bytes())
         assert row["finished"]
@@ -117,7 +103,7 @@ def test_real_runs_of_both_formats_agree_with_their_summaries(run):
 
 def test_runs_with_no_score_come_last(fake, tmp_path, cli):
     (tmp_path / "waiting").mkdir()
-    write_record(tmp_path / "waiting", {"model.width": 32})
+    write_record(tmp_path / "waiting", {"settings": {"model.width": 32}})
     runs = [tmp_path / "waiting", fake("new", 0, at=0), fake("a", 2)]
     (fake("planned", 0, at=0) / "metrics.jsonl").unlink()
     assert heed.compare(tmp_path / "planned")[0]["tokens"] == 0
@@ -146,3 +132,20 @@ def test_comparing_imports_nothing_heavy(fake):
     code = "import sys, heed; heed.dispatch(sys.argv[1:]); "
     code += "assert not {'torch', 'matplotlib', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code, "compare", fake("a", 2)], cwd=ROOT, check=True)
+
+
+def test_every_setting_that_differs_and_bears_on_learning_gets_a_column(fake):
+    def columns(name, **changes):
+        return list(heed.compare(base, fake(name, 2, **changes))[0]["settings"])
+
+    base = fake("base", 2)
+    assert columns("cadence", micro_batch=2, eval_every=5) == []
+    assert columns("two", batch=8, lr=0.02) == ["batch", "lr"]
+    assert "model.feed_forward" in columns("wide", **{"model.width": 128})
+    assert columns("own", record={"network": "Mine", "aids": ["x"]}) == ["network", "aids in use"]
+
+
+def test_a_score_on_training_text_is_ranked_with_no_held_out_score(fake, cli):
+    runs = fake("a", 3), fake("seen", 1, record={"unseen": False}, seed=1)
+    assert [row["scored_on"] for row in heed.compare(runs)] == ["held-out text", "training text"]
+    assert "training text 2" in cli("compare", *runs).out

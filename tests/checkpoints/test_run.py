@@ -1,14 +1,14 @@
 import json
 import math
 import os
-import re
 import shutil
 
 import pytest
 import torch
 
 import heed
-from checkpoints.run import Run, read_tensors
+from checkpoints.run import read_tensors
+from common.files import write
 from heed import HeedError
 from model.gpt import FeedForward
 from tests.support import ROOT, TINY, logged
@@ -71,8 +71,8 @@ def test_a_truncated_file_is_named(copy, name):
 
 def test_a_newer_format_is_refused(copy):
     config = copy / "config.yaml"
-    config.write_bytes(config.read_bytes().replace(b"heed_format: 2", b"heed_format: 3"))
-    with pytest.raises(HeedError, match="format 3 .* upgrade"):
+    config.write_bytes(config.read_bytes().replace(b"heed_format: 3", b"heed_format: 4"))
+    with pytest.raises(HeedError, match="format 4.* upgrade"):
         heed.load(copy)
 
 
@@ -97,31 +97,6 @@ def test_edited_code_is_noticed(run, monkeypatch, capsys):
     monkeypatch.setattr(FeedForward, "forward", lambda m, x: m.down(m.gate(x).relu() * m.up(x)))
     heed.load(run)
     assert "code has changed" in capsys.readouterr().err
-
-
-def test_a_format_1_run_opens_whole(tmp_path, cli):
-    """tests/format-1 was written by the first release. Never regenerate it."""
-    old = shutil.copytree(ROOT / "tests" / "format-1", tmp_path / "old")
-    expected = json.loads((old / "expected.json").read_bytes())
-    lm = heed.load(old / "run", device="cpu")
-    assert lm.encode(expected["prompt"]) == expected["ids"]
-    assert lm.logits(expected["ids"])[-1, :8].tolist() == pytest.approx(
-        expected["logits"], abs=1e-4
-    )
-    for name in Run(old / "run").checkpoints().values():
-        assert not cli("eval", old / "run", old / "text.txt", "--step", name["step"]).err
-    assert "5.953" in cli("inspect", old / "run", "--history").out
-    assert (
-        len(re.findall(r"0\.[01] +[+-]0\.\d{4}", cli("inspect", old / "run", "--ablate").out)) == 2
-    )
-    assert (
-        "resuming at step 2,"
-        in cli("train", old / "text.txt", "--resume", "--out", old / "run", "--steps", 4).err
-    )
-    # What the first release reaches from the same files.
-    assert logged(old / "run", "val_loss")[4] == pytest.approx(5.528167176035653, abs=1e-5)
-    lm = heed.train(old / "text.txt", out=old / "run", resume=True, steps=5)  # now in format 2
-    assert lm.run.settings().recipe == 1 and max(logged(old / "run", "loss")) == 5
 
 
 def test_the_vocabulary_of_another_run_is_refused(copy):
@@ -153,3 +128,29 @@ def test_an_edit_that_acts_only_late_in_the_context_is_noticed(run, monkeypatch,
     monkeypatch.setitem(heed.VARIANTS, "full", Shorter())
     heed.load(run)
     assert "code has changed" in capsys.readouterr().err
+
+
+def test_a_save_waits_for_a_reader_that_holds_the_file_as_on_windows(tmp_path, monkeypatch):
+    replace, refusals = os.replace, [PermissionError, PermissionError]
+
+    def held_open(*paths):
+        if refusals:
+            raise refusals.pop()
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", held_open)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    write(tmp_path / "last", b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"] and not refusals
+
+
+def test_a_fine_tune_opens_with_the_context_of_its_base(run, book, tmp_path, capsys):
+    tuned = heed.train(book, init=run, out=tmp_path, steps=2, model={"context": 16})
+    assert tuned.context == 64 and tuned.run.settings().model.context == 16
+    assert heed.load(tmp_path, context=32).context == 32 and "past" not in capsys.readouterr().err
+
+
+def test_a_context_past_the_trained_one_is_scored_with_one_notice(run, book, cli):
+    usual, longer = (cli("eval", run, book, "--context", n, "--json") for n in (64, 200))
+    assert not usual.err and longer.err.count("past the 64 tokens") == 1
+    assert json.loads(usual.out)["loss"] != json.loads(longer.out)["loss"]

@@ -10,7 +10,7 @@ from checkpoints.load import Checkpoint
 from configs.settings import Loading
 from data.tokenizer import BytePairs
 from heed import GPT, LanguageModel, ModelConfig
-from inspection.scoring import nats, score
+from inspection.scoring import score, total_nats
 from sampling.verify import randomise
 from tests.support import VARIANTS
 
@@ -40,10 +40,19 @@ def test_eval_ablation_and_the_maps_score_a_subclasss_logits():
 @pytest.mark.parametrize("tokens", [13, 90])
 @torch.no_grad()
 def test_long_windows_are_scored_in_parts(variant, tokens, monkeypatch):
-    gpt, ids = randomise(Capped(ModelConfig(**VARIANTS[variant]))), torch.randint(256, (3, 41))
-    whole, gpt.largest = plain_loss(gpt, ids) * 120, 0
+    gpt = randomise(Capped(ModelConfig(context=40, **VARIANTS[variant])))
+    ids = torch.randint(256, (121,))
+    whole, gpt.largest = plain_loss(gpt, ids.unfold(0, 41, 40)) * 120, 0
     monkeypatch.setattr(inspection.scoring, "MOST_LOGITS", tokens * 256)
-    assert nats(gpt, ids[:, :-1], ids[:, 1:]).item() == pytest.approx(whole, rel=1e-5)
+    monkeypatch.setattr(inspection.scoring, "CPU_LOGITS", tokens * 256)
+    assert total_nats(gpt, ids.numpy()) == pytest.approx(whole, rel=1e-5)
     with torch.autocast("cpu", torch.bfloat16):
-        assert nats(gpt, ids[:, :-1], ids[:, 1:]).item() == pytest.approx(whole, rel=1e-2)
+        assert total_nats(gpt, ids.numpy()) == pytest.approx(whole, rel=1e-2)
     assert gpt.largest <= tokens * 256
+
+
+def test_items_are_scored_one_by_one_and_their_padding_is_not():
+    gpt, items = randomise(GPT(ModelConfig(context=8))), [[0, 5, 6, 0], [0, 7, 0], [0, 1, 2, 3, 4]]
+    expected = sum(plain_loss(gpt, torch.tensor([item])) * (len(item) - 1) for item in items)
+    tokens = np.array([0, 5, 6, 0, 7, 0, 1, 2, 3, 4])
+    assert total_nats(gpt, tokens, opening=0) == pytest.approx(expected, rel=1e-5)

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import training.optimizer
 from common.machine import Hardware
-from configs.plan import Tokens, plan
+from configs.plan import Text, plan
 from heed import GPT
 from sampling.verify import randomise
 from training.optimizer import BETAS, MuonAdamW, orthogonalise
@@ -24,7 +24,7 @@ def test_muon_points_where_the_exact_orthogonalisation_does(shape):
 def test_a_step_equals_torchs_muon_and_adamw(monkeypatch):
     """Given torch's quintics. Its Muon works in bf16, hence the tolerance."""
     monkeypatch.setattr(training.optimizer, "QUINTICS", [(3.4445, -4.775, 2.0315)] * 5)
-    settings = plan({"model.width": 32, "lr": 0.02, "weight_decay": 0.5}, Hardware(), Tokens())
+    settings = plan({"model.width": 32, "lr": 0.02, "weight_decay": 0.5}, Hardware(), Text(), {})
     ours = randomise(GPT(settings.model))
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
     twin = dict(zip(ours.parameters(), theirs.parameters(), strict=True))
@@ -51,3 +51,10 @@ def test_a_step_equals_torchs_muon_and_adamw(monkeypatch):
             assert (weight - other).norm() < 0.05 * (other - first).norm()
         else:
             assert_close(weight, other)
+
+
+def test_a_wide_model_takes_more_steps_to_reach_its_small_singular_values():
+    left, _, right = torch.linalg.svd(torch.randn(64, 128), full_matrices=False)
+    matrix = (left * torch.logspace(0, -2.3, 64) @ right)[None]
+    few, many = (torch.linalg.svdvals(orthogonalise(matrix, wide)) for wide in (False, True))
+    assert few.min() < 0.2 and many.min() > 0.5 and many.max() < 1.5

@@ -6,6 +6,8 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
+from lightning import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
@@ -101,7 +103,7 @@ def test_lightnings_callbacks_and_loggers_work_and_leave_a_whole_run(run, book, 
         rows = list(csv.DictReader(file))
     for key in ("loss", "val_loss"):
         theirs = {int(row["step"]): float(row[key]) for row in rows if row[key]}
-        assert theirs == pytest.approx({step: logged(out, key)[step] for step in (10, 20)})
+        assert theirs == pytest.approx(logged(out, key)) and {10, 20} <= theirs.keys()
 
 
 class Broken(heed.GPT):
@@ -116,11 +118,10 @@ class Broken(heed.GPT):
         ({"network": "Mine"}, "subclass of heed.GPT"),
         ({"network": Broken}, "a bug"),
         ({"optimizer": torch.optim.AdamW}, "lambda model"),
-        ({"optimizer": lambda _: torch.optim.SGD(nn.Linear(1, 1).parameters())}, "its weights"),
+        ({"optimizer": lambda _: torch.optim.SGD(nn.Linear(1, 1).parameters())}, "the weights"),
         ({"optimizer": lambda model: torch.optim.SGD(model.parameters()), "lr": 0.1}, "Muon's"),
         ({"callbacks": [EarlyStopping]}, "instances of Lightning's Callback"),
         ({"logger": True}, "instances of Lightning's Logger"),
-        ({"copying": True, "aids": False}, "--copying"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_the_folder_free(mistake, message, book, tmp_path):
@@ -137,3 +138,23 @@ def test_a_run_of_a_variant_that_is_not_registered_is_not_called_damaged(
         heed.train(book, out=tmp_path, **TINY | {"steps": 1, "model.attention": "mine"})
     with pytest.raises(HeedError, match=r"config.yaml: .*not 'mine'.*heed.VARIANTS"):
         heed.load(tmp_path)
+
+
+def test_a_callback_gets_torchs_own_functions_and_second_derivatives(book, tmp_path):
+    found = []
+
+    def curvature(model):
+        x = torch.linspace(-1, 1, 96).view(1, 3, 32).requires_grad_()
+        loss = model.blocks[0].feed_forward.up(x).tanh().sum()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model.blocks[0].feed_forward.up.weight)[0]
+
+    class Probe(Callback):
+        def on_train_end(self, trainer, module):
+            found.extend([F.linear, curvature(module.model)])
+
+    heed.train(book, out=tmp_path, callbacks=Probe(), **TINY | {"steps": 2})
+    assert found[0] is F.linear
+    plain = heed.GPT(Run(tmp_path).settings().model)
+    plain.load_state_dict(Run(tmp_path).load_state()["model"])
+    torch.testing.assert_close(found[1], curvature(plain), rtol=1e-3, atol=1e-4)

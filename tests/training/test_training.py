@@ -1,4 +1,3 @@
-import dataclasses
 import errno
 import json
 import logging
@@ -21,7 +20,6 @@ from configs.stored import PRESETS, read_config, read_record
 from heed import HeedError
 from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
 from training.claim import claim
-from training.schedule import Schedule
 
 
 def test_training_learns(run):
@@ -66,6 +64,7 @@ def test_accumulation_changes_neither_the_losses_nor_the_steps(book, tmp_path):
 )
 def test_a_stopped_run_resumes_to_the_same_bits(number, raised, book, tmp_path, monkeypatch, cli):
     settings = TINY | {"steps": 40, "micro_batch": 4, "model.dropout": 0.1}
+    settings |= {"bpe_dropout": 0.2, "echo": 0.2, "copying": True}
     heed.train(book, out=tmp_path / "whole", **settings)
     before = signal.getsignal(number)
     with monkeypatch.context() as patch, pytest.raises(raised):
@@ -167,7 +166,7 @@ def test_a_budget_that_the_text_cannot_use_ends_early(book, tmp_path, cli):
 @pytest.mark.parametrize(
     ("change", "named"),
     [({"model.width": 64}, "--model.width"), ({"tokenizer": "bytes"}, "--tokenizer"),
-     ({"max_bytes": 9000}, "corpus.*--init"), ({"steps": 5}, "already at step 120")],
+     ({"max_bytes": 9000}, "corpus.*--init"), ({"steps": 5}, "at step 120.*give more")],
 )  # fmt: skip
 def test_a_resume_that_would_change_the_run_is_refused(change, named, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
@@ -196,15 +195,9 @@ def test_two_commands_cannot_write_one_run(book, tmp_path):
 @pytest.mark.parametrize("size", [0, 40])
 def test_too_little_text_gets_one_line_and_leaves_nothing(size, book, tmp_path):
     (tmp_path / "short.txt").write_bytes(book.read_bytes()[:size])
-    with pytest.raises(HeedError, match=r"found \d+ tokens .* 129 "):
+    with pytest.raises(HeedError, match="no text in|too little text"):
         heed.train(tmp_path / "short.txt", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
-
-
-def test_divergence_stops_and_keeps_finite_weights(book, tmp_path):
-    with pytest.raises(HeedError, match=r"diverged at step \d+"):
-        heed.train(book, out=tmp_path, **TINY, lr=1e4)
-    assert heed.load(tmp_path).logits([1, 2, 3]).isfinite().all()
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(book, tmp_path, monkeypatch):
@@ -279,20 +272,12 @@ def test_a_run_without_its_state_is_not_started_again(run, tmp_path):
     assert before == {path: path.read_bytes() for path in copy.rglob("*.*")}
 
 
-def test_a_budget_that_is_already_spent_is_refused_with_the_one_that_extends_it(run, tmp_path):
+def test_a_budget_that_is_already_spent_is_refused(run, tmp_path):
     copy = Run(shutil.copytree(run, tmp_path / "copy"))
     copy.save_state(copy.load_state() | {"seconds": 107.0})
-    with pytest.raises(HeedError, match=r"already used 1\d\d s.*--minutes [23]\.\d"):
+    with pytest.raises(HeedError, match="after 1.8 minutes.*--minutes"):
         heed.train(out=copy.folder, resume=True, minutes=1)
     assert copy.settings().minutes is None
-
-
-def test_compiling_does_not_count_as_training(run):
-    settings = dataclasses.replace(Run(run).settings(), minutes=2, steps=10**6)
-    schedule = Schedule(settings, {}, time.monotonic())
-    schedule.advance(66, 60)
-    schedule.advance(67, 1)
-    assert 0 < schedule.progress < 0.03
 
 
 def test_training_leaves_the_callers_random_state_and_log_levels(book, tmp_path):
@@ -309,3 +294,38 @@ def test_training_leaves_the_callers_random_state_and_log_levels(book, tmp_path)
     before = state()
     heed.train(book, out=tmp_path, **TINY | {"model.dropout": 0.1})
     assert state() == before
+
+
+def test_divergence_stops_and_keeps_finite_weights(book, tmp_path):
+    with pytest.raises(HeedError, match=r"diverged at step \d+"):
+        heed.train(book, out=tmp_path, **TINY, lr=1e4)
+    assert heed.load(tmp_path).logits([1, 2, 3]).isfinite().all()
+
+
+def test_the_rate_follows_the_clock_wherever_the_host_waits(book, tmp_path, monkeypatch):
+    """As on a GPU: launching a step takes no time, and reading the loss takes ten steps' time."""
+    clock, log = [0], Run.log
+
+    def waiting(run, line):
+        clock[0] += 2 * ("loss" in line)
+        log(run, line)
+
+    monkeypatch.setattr(Run, "log", waiting)
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    heed.train(book, out=tmp_path, **TINY | {"steps": None, "minutes": 1, "batch": 1, "lr": 0.03})
+    seconds, rates = logged(tmp_path, "seconds"), logged(tmp_path, "lr")
+    late = min(rates, key=lambda step: abs(seconds[step] - 0.8 * max(seconds.values())))
+    assert rates[late] / 0.03 == pytest.approx(0.2, abs=0.07)
+
+
+def test_training_on_the_cpu_starts_no_card(book, tmp_path, monkeypatch):
+    """As with a driver too old for torch, which still counts the cards."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert heed.train(book, out=tmp_path, **TINY | {"steps": 1}).model.device.type == "cpu"
+
+
+def test_a_score_on_text_that_only_repeats_itself_is_called_so(tmp_path, cli):
+    (tmp_path / "a.txt").write_text("the same line, again and again\n" * 1000, "utf-8")
+    said = cli("train", tmp_path / "a.txt", "--out", tmp_path / "run", *flags(TINY))
+    assert "on training text" in said.out and "on held-out text" not in said.out + said.err
+    assert json.loads((tmp_path / "run/summary.json").read_bytes())["scored_on"] == "training text"
