@@ -16,6 +16,7 @@ import heed
 from checkpoints.run import Run
 from tests.support import ROOT, TINY, finish, flags, logged, same_weights, start
 
+pytestmark = pytest.mark.slow
 LOOPBACK = os.environ | {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and POSIX signals")
 
@@ -163,14 +164,9 @@ def test_a_diverged_run_shows_as_failed_in_wandb(book, tmp_path, monkeypatch):
 
 def test_wandb_without_a_login_says_what_to_do(book, tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith("WANDB")}
-    env |= {
-        "HOME": str(tmp_path),
-        "NETRC": str(tmp_path / "none"),
-        "WANDB_BASE_URL": "http://127.0.0.1:9",
-    }
-    result = finish(start("train", book, "--out", tmp_path / "run", "--wandb", env=env))
-    assert (
-        result.returncode == 1
-        and "wandb login" in result.stderr
-        and "Traceback" not in result.stderr
-    )
+    env |= {"HOME": str(tmp_path), "NETRC": str(tmp_path / "none")}
+    with socket.create_server(("127.0.0.1", 0)) as server:  # stands in for W&B's
+        env["WANDB_BASE_URL"] = f"http://127.0.0.1:{server.getsockname()[1]}"
+        result = finish(start("train", book, "--out", tmp_path / "run", "--wandb", env=env))
+    assert result.returncode == 1 and "wandb login" in result.stderr
+    assert "Traceback" not in result.stderr
