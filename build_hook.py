@@ -1,9 +1,9 @@
 """Builds the wheel as one package, `heed`: a top-level `model` would clash with users' files."""
 
 import re
+import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
@@ -17,28 +17,29 @@ SCRIPTS = {
     "language_model": "_language_model",
     "inspect_attention": "_inspect",
 }
-IMPORT = re.compile(
-    rf"^( *)from ({'|'.join([*PACKAGES, *SCRIPTS])})((?:\.\w+)* import )", re.MULTILINE
-)
+IMPORT = re.compile(rf"(?m)^( *)from ({'|'.join([*PACKAGES, *SCRIPTS])})((?:\.\w+)* import )")
+
+
+def inside_heed(match: re.Match) -> str:
+    return f"{match[1]}from heed.{SCRIPTS.get(match[2], match[2])}{match[3]}"
 
 
 class Hook(BuildHookInterface):
-    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+    def initialize(self, version: str, build_data: dict) -> None:
         self.staging = tempfile.TemporaryDirectory()
         if version == "editable":
             return
         root = Path(self.root)
-        files = {root / f"{name}.py": Path(f"{renamed}.py") for name, renamed in SCRIPTS.items()}
-        for path in (path for name in PACKAGES for path in (root / name).rglob("*")):
-            if path.suffix in (".py", ".yaml", ".html", ".css", ".js"):
-                files[path] = path.relative_to(root)
-        for source, name in files.items():
-            text = source.read_text("utf-8")
-            text = IMPORT.sub(lambda m: f"{m[1]}from heed.{SCRIPTS.get(m[2], m[2])}{m[3]}", text)
-            target = Path(self.staging.name, name)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(text, "utf-8")
+        staging = Path(self.staging.name)
+        for name in PACKAGES:
+            shutil.copytree(
+                root / name, staging / name, ignore=shutil.ignore_patterns("__pycache__")
+            )
+        for name, renamed in SCRIPTS.items():
+            shutil.copy(root / f"{name}.py", staging / f"{renamed}.py")
+        for path in staging.rglob("*.py"):
+            path.write_text(IMPORT.sub(inside_heed, path.read_text("utf-8")), "utf-8")
         build_data["force_include"][self.staging.name] = "heed"
 
-    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+    def finalize(self, *_: object) -> None:
         self.staging.cleanup()

@@ -1,15 +1,15 @@
 """Heed: train a GPT on your own text, sample from it, and see what its attention does."""
 
 import json
-import os
 import sys
-import time
 from typing import TYPE_CHECKING, Any
 
+from checkpoints.compare import compare
 from common.flags import run_command
 from common.messages import HeedError
 from common.options import Choices, Pathlike, as_list, checked
 from configs import commands
+from configs.resolve import Request
 from configs.settings import Loading, Settings
 from model.config import ModelConfig
 from model.visibility import VARIANTS, Variant
@@ -37,12 +37,12 @@ COMMANDS = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'heed' has no attribute {name!r}")
-    from language_model import LanguageModel
-    from model.attention import Attention
-    from model.formula import attention
-    from model.gpt import GPT
+    from language_model import LanguageModel  # noqa: F401
+    from model.attention import Attention  # noqa: F401
+    from model.formula import attention  # noqa: F401
+    from model.gpt import GPT  # noqa: F401
 
-    return {item.__name__: item for item in (Attention, attention, GPT, LanguageModel)}[name]
+    return locals()[name]
 
 
 def train(
@@ -61,16 +61,13 @@ def train(
     `network` is a subclass of GPT, `optimizer` makes one from the model, and `callbacks` and
     `logger` are Lightning's.
     """
-    began = time.monotonic()
     flags = checked(Settings, {"sources": as_list(sources) or None} | settings)
-    if optimizer and flags.keys() & {"lr", "weight_decay"}:
-        raise HeedError("lr and weight_decay are Muon's; give your optimizer its own")
+    own = network, optimizer, as_list(callbacks), as_list(logger or None)
+    request = Request(flags, config, out, resume, *own)
     from train import TrainingModule
     from training.command import train
 
-    own = network, optimizer, callbacks, logger
-    folder = train(TrainingModule, began, flags, out, config, resume, *own)
-    return load(folder, network=network, device=settings.get("device"))
+    return load(train(TrainingModule, request), network=network, device=settings.get("device"))
 
 
 def load(
@@ -85,7 +82,7 @@ def load(
     from checkpoints.load import open_model
     from language_model import LanguageModel
 
-    checkpoint = open_model(os.fspath(run), loading.step, network, loading.context)
+    checkpoint = open_model(str(run), loading.step, network, loading.context)
     return LanguageModel(checkpoint, loading)
 
 
@@ -105,13 +102,6 @@ def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
     return check_model(randomise(network_class(network)(ModelConfig(**shape))))
 
 
-def compare(*runs: Any) -> Any:
-    """The numbers of `heed compare`."""
-    from checkpoints.compare import compare
-
-    return compare(*runs)
-
-
 def evaluate(
     run: str, sources: list[str], as_json: bool, reading: Choices, loading: Choices
 ) -> None:
@@ -123,9 +113,19 @@ def evaluate(
     print(json.dumps(vars(score)) if as_json else sentence)
 
 
+def train_from_shell(request: Request) -> None:
+    if request.prepare_only:  # which need not wait for Lightning
+        from training.prepare import tokenise_only
+
+        return print(tokenise_only(request.flags, request.config))
+    from train import TrainingModule
+    from training.command import main
+
+    main(TrainingModule, request)
+
+
 def dispatch(argv: list[str]) -> None:
     """Read the flags, and only then import the command."""
-    began = time.monotonic()
     name, *rest = argv or ["--help"]
     if name == "--version":
         return print(__version__)
@@ -135,33 +135,18 @@ def dispatch(argv: list[str]) -> None:
     if name not in COMMANDS:
         raise HeedError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
     arguments = getattr(commands, f"{name}_flags")(rest)
-    if arguments.get("prepare_only"):  # which need not wait for Lightning
-        from training.prepare import tokenise_only
-
-        print(tokenise_only(arguments["flags"], arguments["config"]))
-    elif name == "train":
-        from train import TrainingModule
-        from training.command import main as train_main
-
-        train_main(TrainingModule, began, **arguments)
+    command: Any = evaluate
+    if name == "train":
+        command = train_from_shell
     elif name == "sample":
-        from sample import main as sample_main
-
-        sample_main(**arguments)
+        from sample import main as command
     elif name == "inspect":
-        from inspect_attention import main as inspect_main
-
-        inspect_main(**arguments)
+        from inspect_attention import main as command
     elif name == "compare":
-        from checkpoints.compare import main as compare_main
-
-        compare_main(**arguments)
+        from checkpoints.compare import main as command
     elif name == "export":
-        from checkpoints.export import main as export_main
-
-        export_main(**arguments)
-    else:
-        evaluate(**arguments)
+        from checkpoints.export import main as command
+    command(**arguments)
 
 
 def main() -> None:

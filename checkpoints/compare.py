@@ -10,84 +10,83 @@ from typing import Any
 from common.files import replacing
 from common.messages import HeedError, notice, printable
 from common.options import as_list, flatten
+from configs.resolve import BOOKKEEPING, without
 from configs.stored import is_run, read_metrics, read_record, scored_on
 
 Row = dict[str, Any]
 # These have no bearing on what is learned.
-IGNORED = {"data_dir", "wandb", "save_every", "eval_every", "val_tokens", "micro_batch", "device"}
+IGNORED = BOOKKEEPING | {"val_tokens", "micro_batch", "device"}
 
 
-def read_run(folder: Path) -> Row:
-    record, summary = read_record(folder), {}
-    if (folder / "summary.json").exists():
-        summary = json.loads((folder / "summary.json").read_bytes())
-    metrics = (folder / "metrics.jsonl").exists() and read_metrics(folder)
-    # Time counts from step 0: only the first run on a text pays for tokenising it.
-    metrics = metrics or [{"step": 0, "seconds": 0.0}]
-    points = [
-        {
+def read_row(folder: Path) -> Row:
+    """The row that this run would have alone. `held_out` identifies the text that it scored."""
+    record = read_record(folder)
+    path = folder / "summary.json"
+    summary = json.loads(path.read_bytes()) if path.exists() else {}
+    metrics = read_metrics(folder) or [{"step": 0, "seconds": 0.0}]
+    curve = []
+    held_out = None
+    for line in metrics:
+        point = {
             "tokens": round(line["step"] * record.get("step_tokens", 0)),
+            # Time counts from step 0: only the first run on a text pays for tokenising it.
             "seconds": line["seconds"] - metrics[0]["seconds"],
-            "bits_per_byte": line.get("bits_per_byte"),
         }
-        for line in metrics
-    ]
-    settings = {k: v for k, v in flatten(record["settings"]).items() if k not in IGNORED}
+        if bits := line.get("bits_per_byte"):
+            curve.append(point | {"bits_per_byte": bits})
+            # Two vocabularies score one text in different numbers of tokens, so count its bytes.
+            tokens = min(record["settings"]["val_tokens"], record["held_out_tokens"])
+            size = round(line["val_loss"] * tokens / math.log(2) / bits)
+            held_out = scored_on(record), record["held_out"], size
+    settings = without(flatten(record["settings"]), IGNORED)
     settings |= {name: record.get(name) for name in ("network", "optimizer", "hardware")}
     settings["aids in use"] = record.get("aids")
-    text = None
-    if scored := next((line for line in metrics if "val_loss" in line), None):
-        # Two vocabularies score one text in different numbers of tokens, so count its bytes.
-        nats = scored["val_loss"] * min(record["settings"]["val_tokens"], record["held_out_tokens"])
-        size = round(nats / math.log(2) / scored["bits_per_byte"])
-        text = scored_on(record), record["held_out"], size
-    return points[-1] | {
-        "name": str(folder),
-        "seed": settings.pop("seed", 0),
+    return point | {
+        "runs": str(folder),
+        "seeds": settings.pop("seed", 0),
+        "curves": curve,
         "settings": settings,
-        "text": text,
         "parameters": record.get("parameters") or summary.get("parameters"),
-        "finished": summary.get("steps") == metrics[-1]["step"],
-        "curve": [point for point in points if point["bits_per_byte"]],
+        "held_out": held_out,
+        "scored_on": held_out and scored_on(record),
+        "finished": summary.get("steps") == line["step"],
     }
 
 
-def compare(*names: Any) -> list[Row]:
+def merged(runs: list[Row]) -> Row:
+    """One row for several seeds."""
+    row = runs[0] | {key: [run[key] for run in runs] for key in ("runs", "seeds", "curves")}
+    row |= {key: statistics.mean(run[key] for run in runs) for key in ("tokens", "seconds")}
+    best = [min(point["bits_per_byte"] for point in curve) for curve in row["curves"] if curve]
+    row["bits_per_byte"] = statistics.mean(best) if best else None
+    row["spread"] = statistics.stdev(best) if len(best) > 1 else None
+    return row
+
+
+def compare(*runs: Any) -> list[Row]:
     """A row for each set of runs that differ only in seed; by scored text, the best first."""
-    folders = {(path := Path(name).expanduser()).resolve(): path for name in as_list(names)}
-    if not folders:
+    paths = [Path(name).expanduser() for name in as_list(runs)]
+    if not paths:
         raise HeedError("name the runs to compare")
     groups: dict[str, list[Row]] = defaultdict(list)
-    for run in map(read_run, folders.values()):
-        key = repr([run["settings"], run["parameters"], run["text"]])
+    for run in map(read_row, {path.resolve(): path for path in paths}.values()):
+        key = repr([run["settings"], run["parameters"], run["held_out"]])
         # The same seed twice is kept apart: the code may have changed between the two.
-        alone = not run["finished"] or any(run["seed"] == other["seed"] for other in groups[key])
-        groups[run["name"] if alone else key].append(run)
-    scored = [group[0] for group in groups.values() if group and group[0]["text"]]
-    texts = list(dict.fromkeys(run["text"] for run in scored))
+        if not run["finished"] or any(run["seeds"] == other["seeds"] for other in groups[key]):
+            key = run["runs"]
+        groups[key].append(run)
+    rows = list(map(merged, groups.values()))
+    texts: dict[tuple, int] = {}
     values = defaultdict(set)
-    for run in scored:
-        for name, value in run["settings"].items():
-            values[name].add(repr(value))
-    rows = []
-    for group in filter(None, groups.values()):
-        first = group[0]
-        best = [min(p["bits_per_byte"] for p in run["curve"]) for run in group if run["curve"]]
-        row = {
-            "runs": [run["name"] for run in group],
-            "seeds": [run["seed"] for run in group],
-            "settings": {k: first["settings"].get(k) for k in values if len(values[k]) > 1},
-            "parameters": first["parameters"],
-            "tokens": round(statistics.fmean(run["tokens"] for run in group)),
-            "seconds": statistics.fmean(run["seconds"] for run in group),
-            "bits_per_byte": statistics.fmean(best) if best else None,
-            "spread": statistics.stdev(best) if best[1:] else None,
-            "held_out": first["text"] and 1 + texts.index(first["text"]),
-            "scored_on": first["text"] and first["text"][0],
-            "finished": first["finished"],
-            "curves": [run["curve"] for run in group],
+    for row in rows:
+        if row["held_out"]:
+            row["held_out"] = texts.setdefault(row["held_out"], len(texts) + 1)
+            for name, value in row["settings"].items():
+                values[name].add(repr(value))
+    for row in rows:
+        row["settings"] = {
+            name: row["settings"].get(name) for name in values if len(values[name]) > 1
         }
-        rows.append(row)
     return sorted(rows, key=lambda row: (row["held_out"] or math.inf, row["bits_per_byte"] or 0))
 
 
@@ -102,42 +101,35 @@ def title(row: Row) -> str:
 
 def table(rows: list[Row]) -> str:
     """Names come last, where a long or right-to-left one cannot displace the numbers."""
-    header = [
-        "bits per byte",
-        "on",
-        "parameters",
-        "tokens",
-        "seconds",
-        *rows[0]["settings"],
-        "runs",
-    ]
-    lines = [header]
+    counted = "parameters", "tokens", "seconds"
+    lines = [["bits per byte", "on", *counted, *rows[0]["settings"], "runs"]]
     for row in rows:
         score = " ± ".join(f"{x:.3f}" for x in as_list(row["bits_per_byte"], row["spread"]))
-        counts = [f"{row[name] or 0:,.0f}" for name in ("parameters", "tokens", "seconds")]
-        runs = row["runs"] + ["(unfinished)"] * (not row["finished"])
+        counts = [f"{row[name] or 0:,.0f}" for name in counted]
+        runs = row["runs"] if row["finished"] else [row["runs"], "(unfinished)"]
         lines.append([*map(cell, [score, title(row), *counts, *row["settings"].values(), runs])])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def draw(rows: list[Row], texts: int, path: Path) -> None:
-    """A pair of panels for each scored text, a colour for each row and a line for each seed."""
+def draw(rows: list[Row], path: Path) -> None:
+    """A colour for each row, and a line for each seed."""
     from matplotlib.figure import Figure  # slow to import
 
-    figure = Figure((11, 4.5 * texts), layout="constrained")
-    panels = figure.subplots(texts, 2, sharey="row", squeeze=False)
-    for index, row in enumerate(row for row in rows if row["held_out"]):
-        for axes, unit in zip(panels[row["held_out"] - 1], ("tokens", "seconds"), strict=True):
+    figure = Figure((11, 4.5), layout="constrained")
+    for axes, unit in zip(figure.subplots(1, 2, sharey=True), ("tokens", "seconds"), strict=True):
+        for index, row in enumerate(rows):
             for name, curve in zip(row["runs"], row["curves"], strict=True):
-                points = ([point[key] for point in curve] for key in (unit, "bits_per_byte"))
-                # matplotlib reads $ as mathematics, and hides a label that starts with _.
-                axes.plot(*points, f".-C{index % 10}", label=" " + cell(name).replace("$", r"\$"))
-            axes.set(xlabel=unit, ylabel="bits per byte", title=title(row))
-        axes.legend(fontsize=8).set_in_layout(False)
+                x = [point[unit] for point in curve]
+                y = [point["bits_per_byte"] for point in curve]
+                # matplotlib reads $ as mathematics.
+                label = f"{title(row)}: {cell(name)}".replace("$", r"\$")
+                axes.plot(x, y, f".-C{index % 10}", label=label)
+        axes.set(xlabel=unit, ylabel="bits per byte")
+    axes.legend(fontsize=8).set_in_layout(False)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+        figure.savefig(file, format=path.suffix[1:], dpi=150)
 
 
 def main(runs: list[str], out: str | None, as_json: bool) -> None:
@@ -154,5 +146,5 @@ def main(runs: list[str], out: str | None, as_json: bool) -> None:
     if out and not texts:
         raise HeedError("no run has been scored yet, so there are no curves to draw")
     if out:
-        draw(rows, texts, path)
+        draw(rows, path)
         notice(f"wrote {path}")

@@ -28,7 +28,8 @@ def open_model(
     name: str, step: str = "best", network: type[GPT] | None = None, context: int | None = None
 ) -> Checkpoint:
     """`context` replaces the model's own. No weight depends on it."""
-    folder, trained = Path(name).expanduser(), 0
+    folder = Path(name).expanduser()
+    trained = 0
     if is_run(folder):
         opened = open_run(Run(folder, network), name, step)
         trained = Run(folder).record.get("context", 0)  # a fine-tune keeps that of its base model
@@ -48,7 +49,9 @@ def open_model(
 
 
 def open_run(run: Run, name: str, step: str) -> Checkpoint:
-    config, path, record = run.settings().model, run.find(step), run.record
+    config = run.settings().model
+    path = run.find(step)
+    record = run.record
     if (own := record.get("network")) and not run.network:
         raise HeedError(f"{name} has its own network, {own}; open it in Python with network={own}")
     if "note" in record:
@@ -57,6 +60,7 @@ def open_run(run: Run, name: str, step: str) -> Checkpoint:
     stored = tensors.pop("probe", torch.zeros(1))
     model = assemble(config, tensors, path, run.network)
     tolerance = 1e-3 * max(1.0, stored.abs().max().item())
-    if not (unchanged := torch.allclose(probe(model)[: len(stored)], stored, 0, tolerance, True)):
+    unchanged = torch.allclose(probe(model)[: len(stored)], stored, 0, tolerance, equal_nan=True)
+    if not unchanged:
         notice(f"the model's code has changed since {name} was saved: its logits differ now")
     return Checkpoint(model, run.tokenizer(), name, run, read_metadata(path)["step"], unchanged)

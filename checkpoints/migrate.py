@@ -1,7 +1,5 @@
 """Runs of earlier formats, turned into today's as they are read. No other file knows of them."""
 
-from typing import Any
-
 from common.messages import HeedError
 
 FORMAT = 3
@@ -10,7 +8,7 @@ ADAM_NAMES = {"mean": "exp_avg", "square": "exp_avg_sq", "count": "step"}  # for
 ZERO_FOR_UNSET = {"vocab", "save_every", "window", "global_tokens", "stride"}  # in format 1
 
 
-def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+def upgraded(record: dict) -> dict:
     version = record.pop("heed_format")
     if version not in range(1, FORMAT + 1):
         raise HeedError(f"it has run format {version}, and this Heed reads {FORMAT}; upgrade Heed")
@@ -37,7 +35,7 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     return {"heed_format": FORMAT} | record
 
 
-def upgrade_optimizer(saved: dict[str, Any], record: dict[str, Any]) -> None:
+def upgrade_optimizer(saved: dict, record: dict) -> None:
     """Fill in, in place, what the state of our optimizer now carries."""
     if "optimizer" in record or "adam_betas" not in record:
         return

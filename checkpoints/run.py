@@ -40,7 +40,7 @@ class Run:
             vocab = {"model.vocab": record["settings"]["model"]["vocab"]}
             return settings_from(stored_choices(record) | vocab)
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[dict]:
         return read_metrics(self.folder)
 
     def corpus(self) -> Corpus | None:
@@ -52,30 +52,31 @@ class Run:
 
     def tokenizer(self) -> Tokenizer:
         path = self.folder / "vocabulary.json"
-        tokenizer, found = read_tokenizer(path), digest(path.read_bytes())
+        tokenizer = read_tokenizer(path)
+        found = digest(path.read_bytes())
         if found != self.record.get("vocabulary", found) or tokenizer.size != len(self.counts()):
             raise HeedError(f"{path} is not this run's vocabulary; restore it from a copy")
         return tokenizer
 
     def begin(self, settings: Settings, corpus: Corpus, step: int, record: Record) -> None:
         """Get ready to train from `step`. config.yaml goes last, and marks the run as planned."""
-        vocabulary, counts = corpus.tokenizer.serialise(), torch.from_numpy(corpus.counts)
+        vocabulary = corpus.tokenizer.serialise()
+        counts = torch.from_numpy(corpus.counts)
         write(self.folder / "vocabulary.json", vocabulary)
         write(self.folder / "text.safetensors", safetensors.torch.save({"counts": counts}))
         # What was logged after `step` is about to happen again.
         kept = [line for line in self.metrics() if line["step"] <= step] if step else []
         write(self.folder / "metrics.jsonl", b"".join(map(json_line, kept)))
-        record = record | {"held_out_tokens": len(corpus.val) - 1, "vocabulary": digest(vocabulary)}
-        write_record(self.folder, record | {"settings": dataclasses.asdict(settings)})
+        record["held_out_tokens"] = len(corpus.val) - 1
+        record["vocabulary"] = digest(vocabulary)
+        record["settings"] = dataclasses.asdict(settings)
+        write_record(self.folder, record)
 
-    def log(self, line: dict[str, Any]) -> None:
-        try:
-            with (self.folder / "metrics.jsonl").open("ab") as file:
-                file.write(json_line(line))
-        except OSError as error:
-            raise HeedError(f"cannot write in {self.folder}: {error.strerror}") from None
+    def log(self, line: dict) -> None:
+        with (self.folder / "metrics.jsonl").open("ab") as file:
+            file.write(json_line(line))
 
-    def checkpoints(self) -> dict[str, dict[str, Any]]:
+    def checkpoints(self) -> dict[str, dict]:
         """What each weights file says of itself: its step, and bits per byte if it was scored."""
         paths = sorted(self.folder.glob("weights/*.safetensors"))
         return {path.stem: read_metadata(path) for path in paths}
@@ -85,14 +86,15 @@ class Run:
 
     def find(self, step: str) -> Path:
         """The weights file for `best`, `last` or a step number."""
-        for name in (step, "last", "best") if step in ("best", "last") else ():
-            if self.weights_path(name).exists():
-                return self.weights_path(name)
+        if step in ("best", "last"):
+            for path in map(self.weights_path, (step, "last", "best")):
+                if path.exists():
+                    return path
         names = {metadata["step"]: name for name, metadata in self.checkpoints().items()}
         if not names:
             raise HeedError(f"{self.folder} has no weights yet; wait for its first save")
         if not step.isdecimal() or int(step) not in names:
-            steps = listing([str(number) for number in sorted(names)], 30)
+            steps = ", ".join(map(str, sorted(names)))
             raise HeedError(f"{self.folder} has no step {step}; --step takes best, last, {steps}")
         return self.weights_path(names[int(step)])
 
@@ -104,14 +106,14 @@ class Run:
         for name in names:
             write(self.weights_path(name), content)
 
-    def save_state(self, state: dict[str, Any]) -> None:
+    def save_state(self, state: dict) -> None:
         with replacing(self.folder / "state.pt") as file:
             try:
                 torch.save(state, file)
             except RuntimeError as error:  # torch hides a full disk behind its own error
                 raise error.__context__ or error from None
 
-    def load_state(self) -> dict[str, Any]:
+    def load_state(self) -> dict:
         """What a resume starts from. Empty if the run was stopped before its first save."""
         path = self.folder / "state.pt"
         if not path.exists():
@@ -141,7 +143,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return {name: x.clone() for name, x in safetensors.torch.load_file(path).items()}
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
+def read_metadata(path: Path) -> dict:
     with damage_named(path, SafetensorError, KeyError, TypeError), safe_open(path, "pt") as file:
         return json.loads(file.metadata()["heed"])
 
@@ -175,11 +177,13 @@ def assemble(
 ) -> GPT:
     """A model in fp32 around the given weights."""
     model = skeleton(config, network)
-    places, wanted = model.state_dict(keep_vars=True), weights(model)
-    wrong = [
-        name for name, x in wanted.items() if x.shape != getattr(tensors.get(name), "shape", 0)
+    places = model.state_dict(keep_vars=True)
+    wanted = weights(model)
+    wrong = sorted(tensors.keys() - places.keys())
+    wrong += [
+        name for name in wanted if name not in tensors or tensors[name].shape != wanted[name].shape
     ]
-    if wrong := wrong + sorted(tensors.keys() - places.keys()):
+    if wrong:
         raise HeedError(
             f"{origin} does not fit the model at {listing(wrong, 3)}; "
             "its settings or the model's code have been edited"

@@ -1,13 +1,12 @@
 """The device at hand: which one to use, and what it can do. No other file chooses a device."""
 
-import importlib.util
 import math
 import os
 import shutil
 import sys
 import sysconfig
 import warnings
-from pathlib import Path
+from importlib.util import find_spec
 
 import torch
 
@@ -32,7 +31,9 @@ def pick_device(name: str, small: bool = False) -> torch.device:
     if name == "auto":
         if fault:
             notice_once(f"using the CPU: {fault}")
-        return torch.device("cpu" if small and gpu == "mps" else gpu or "cpu")
+        if small and gpu == "mps":
+            gpu = None
+        return torch.device(gpu or "cpu")
     indices = ["", *map(str, range(torch.cuda.device_count()))]
     if kind != gpu or index not in indices:
         raise HeedError(f"--device {name} is not available: {fault or 'try auto or cpu'}")
@@ -91,16 +92,16 @@ def describe_gpu(device: torch.device) -> Hardware:
     per_cycle = DATA_CENTRE_FLOPS.get((card.major, card.minor), usual)
     kilohertz = getattr(card, "clock_rate", 0) or 1.7e6
     peak = card.multi_processor_count * per_cycle * kilohertz * 1e3
-    abilities = native_bf16(device), has_compiler(device)
-    return Hardware("cuda", card.name, peak, card.total_memory, *abilities)
+    bf16 = native_bf16(device)
+    return Hardware("cuda", card.name, peak, card.total_memory, bf16, has_compiler(device))
 
 
 def has_compiler(device: torch.device) -> bool:
     """Looks for what torch would use: asking torch would import its whole compiler."""
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not os.path.exists(sysconfig.get_path("include") + "/Python.h"):
         return False
     if device.type == "cpu":
         usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
         return bool(shutil.which(os.environ.get("CXX", usual)))
-    triton = device.type == "cuda" and importlib.util.find_spec("triton")
+    triton = device.type == "cuda" and find_spec("triton")
     return bool(triton and shutil.which(os.environ.get("CC", "gcc")))

@@ -5,7 +5,8 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partialmethod
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from common.messages import HeedError, first_line, notice
@@ -13,44 +14,50 @@ from common.options import Choices, checked, fields, flag, suggestion
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, name: str, description: str, usage: str) -> None:
-        super().__init__(f"heed {name}", f"%(prog)s {usage}", description, allow_abbrev=False)
+    def __init__(self, name: str, usage: str, purpose: str) -> None:
+        super().__init__(f"heed {name}", f"%(prog)s {usage} [options]", purpose, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise HeedError(f"{message}; see {self.prog} --help")
 
-    def add_options(self, kind: Any, title: str, skip: str = "") -> None:
-        """Values arrive as text, and `checked` converts them."""
+    def add(self, name: str, help: str, **spec: Any) -> None:
+        self.add_argument(name, help=help, **spec)
+
+    switch = partialmethod(add, action="store_true")
+
+    def add_options(self, title: str, kind: type) -> None:
+        """A flag for each option that has none yet. Values arrive as text, for `checked`."""
         group = self.add_argument_group(title)
+        added = [action.dest for action in self._actions]
         for name, field in fields(kind).items():
-            spec: dict[str, Any] = {"dest": name, "metavar": "VALUE"}
+            spec: Any = {"metavar": "VALUE"}
             if field.type in (bool, bool | None):
-                spec = {"dest": name, "action": argparse.BooleanOptionalAction}
+                spec = {"action": argparse.BooleanOptionalAction}
             elif get_origin(field.type) is Literal:
                 spec["metavar"] = "|".join(get_args(field.type))
             elif get_origin(field.type) is tuple:
                 spec["action"] = "append"
-            if name != skip:
+            if name not in added:
                 group.add_argument(flag(name), help=field.metadata["help"], **spec)
 
-    def read(self, argv: Sequence[str]) -> Choices:
+    def read(self, argv: list[str], **kinds: type) -> Choices:
+        """The options of each dataclass in `kinds` come back together, under its keyword."""
+        for title, kind in kinds.items():
+            self.add_options(title, kind)
         parsed, extra = self.parse_known_intermixed_args(argv)
-        if extra and extra[0].startswith("--"):
-            name = extra[0].partition("=")[0]
-            raise HeedError(
-                f"unknown flag {name}{suggestion(name, [*self._option_string_actions])}"
-            )
-        if extra:
-            raise HeedError(f"unexpected argument {extra[0]!r}; put text with spaces in quotes")
-        return vars(parsed)
+        for word in extra:
+            if word.startswith("--"):
+                name = word.partition("=")[0]
+                hint = suggestion(name, list(self._option_string_actions))
+                raise HeedError(f"unknown flag {name}{hint}")
+            raise HeedError(f"unexpected argument {word!r}; put text with spaces in quotes")
+        flags = vars(parsed)
+        for title, kind in kinds.items():
+            flags[title] = checked(kind, {name: flags.pop(name, None) for name in fields(kind)})
+        return flags
 
 
-def take(arguments: Choices, kind: Any) -> Choices:
-    """Move the options of one dataclass out of `arguments`."""
-    return checked(kind, {name: arguments.pop(name, None) for name in fields(kind)})
-
-
-def run_command(command: Callable[[], None]) -> None:
+def run_command(command: Callable) -> None:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")

@@ -28,26 +28,23 @@ def cores() -> int:
 
 
 class Launcher(NamedTuple):
-    name: str
-    devices: int  # on each node
-    nodes: int
+    name: str  # empty if there is none, and Lightning is to start the other ranks
     rank: int
+    devices: int = 1  # on each node
+    nodes: int = 1
 
 
-def launcher() -> Launcher | None:
-    """The program that has already started every rank, if there is one."""
+def launcher() -> Launcher:
+    """The program that has already started every rank."""
     env = os.environ
-    if "LOCAL_WORLD_SIZE" in env:
-        devices = int(env["LOCAL_WORLD_SIZE"])
-        return Launcher("torchrun", devices, int(env["WORLD_SIZE"]) // devices, int(env["RANK"]))
+    if devices := int(env.get("LOCAL_WORLD_SIZE", 0)):
+        return Launcher("torchrun", int(env["RANK"]), devices, int(env["WORLD_SIZE"]) // devices)
     # Not SLURM_NTASKS: sbatch sets that too, and starts only one process.
     if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
         nodes = int(env["SLURM_STEP_NUM_NODES"])
-        return Launcher("srun", tasks // nodes, nodes, int(env["SLURM_PROCID"]))
-    return None
+        return Launcher("srun", int(env["SLURM_PROCID"]), tasks // nodes, nodes)
+    return Launcher("", int(env.get("LOCAL_RANK", 0)))
 
 
 def is_leader() -> bool:
-    """Is this rank 0, or the only process? Without a launcher, Lightning starts the others."""
-    launched = launcher()
-    return launched.rank == 0 if launched else os.environ.get("LOCAL_RANK", "0") == "0"
+    return launcher().rank == 0

@@ -1,7 +1,6 @@
 """How Heed speaks to its user: errors, notices, progress, and text made safe for a terminal."""
 
 import functools
-import os
 import re
 import shlex
 import subprocess
@@ -35,7 +34,7 @@ notice_once = functools.cache(notice)
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def listing(items: list[str], most: int = 8) -> str:
@@ -45,21 +44,20 @@ def listing(items: list[str], most: int = 8) -> str:
 
 def command_line(name: str, *arguments: object) -> str:
     """A command to paste: called as this one was, and quoted for the user's shell."""
-    script = os.path.basename(sys.argv[0]) == "train.py"
-    words = [*(["python", f"{name}.py"] if script else ["heed", name]), *map(str, arguments)]
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    program = f"python {name}.py" if sys.argv[0].endswith("train.py") else f"heed {name}"
+    quote: Callable = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return program + " " + quote(map(str, arguments))
 
 
 @contextmanager
-def progress_bar(title: str, total: float | None) -> Iterator[Callable[..., None]]:
+def progress_bar(title: str, total: float | None) -> Iterator[Callable]:
     """A live bar on a terminal, or an occasional line. Yields `advance(amount, status="")`."""
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+    from rich.progress import Progress
 
     live = sys.stderr.isatty() and is_leader()
-    columns = TextColumn(title), BarColumn(), TextColumn("{task.description}", markup=False)
-    bar = Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True)
-    task = bar.add_task("", total=total)
+    bar = Progress(console=Console(stderr=True), transient=True)
+    task = bar.add_task(title, total=total)
     done = 0.0
     shown = time.monotonic()
 
@@ -68,10 +66,10 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable[..., None
         done += amount
         if time.monotonic() - shown >= (0.2 if live else LOG_SECONDS):
             shown = time.monotonic()
-            status = status or f"{done / 1e6:,.0f} MB"
-            bar.update(task, completed=done, description=status)
+            line = f"{title}: {status}" if status else f"{title}: {done / 1e6:,.0f} MB"
+            bar.update(task, completed=done, description=line)
             if not live:
-                notice(f"{title}: {status}" + (f" ({done / total:.0%})" if total else ""))
+                notice(f"{line} ({done / total:.0%})" if total else line)
 
     with bar if live else nullcontext():
         yield advance

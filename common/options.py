@@ -23,7 +23,7 @@ def option(default: Any, help: str, low: float | None = None, high: float | None
 
 def fields(kind: Any) -> dict[str, dataclasses.Field]:
     """The options of a dataclass and of those nested in it, by dotted name."""
-    found: dict[str, dataclasses.Field] = {}
+    found: dict = {}
     for field in dataclasses.fields(kind):
         if dataclasses.is_dataclass(field.type):
             found |= {f"{field.name}.{name}": f for name, f in fields(field.type).items()}
@@ -36,7 +36,7 @@ def flag(name: str) -> str:
     return "--" + (name if "." in name else name.replace("_", "-"))
 
 
-def flatten(nested: Mapping[str, Any]) -> Choices:
+def flatten(nested: Mapping) -> Choices:
     flat: Choices = {}
     for name, value in nested.items():
         if dataclasses.is_dataclass(value):
@@ -48,7 +48,7 @@ def flatten(nested: Mapping[str, Any]) -> Choices:
     return flat
 
 
-def as_list(*values: Any) -> list[Any]:
+def as_list(*values: Any) -> list:
     """One flat list, from any mix of items and lists. Paths become strings."""
     items = []
     for value in values:
@@ -59,7 +59,7 @@ def as_list(*values: Any) -> list[Any]:
     return items
 
 
-def checked(kind: Any, choices: Mapping[str, Any]) -> Choices:
+def checked(kind: Any, choices: Mapping) -> Choices:
     """Refuse unknown names and impossible values. None means "not chosen"."""
     known = fields(kind)
     result = {}

@@ -1,11 +1,12 @@
 """Each command's flags, read without torch: help and mistakes are answered at once."""
 
 import re
-from collections.abc import Sequence
+from argparse import SUPPRESS
 
-from common.flags import Parser, take
+from common.flags import Parser
 from common.messages import HeedError
 from common.options import Choices
+from configs.resolve import Request
 from configs.settings import Inspecting, Loading, Reading, Sampling, Settings
 
 RUN = "a run folder, a Hugging Face folder or hf:NAME"
@@ -14,92 +15,80 @@ ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 
 
 def refuse_together(flags: Choices, first: str, *others: str) -> None:
-    given = [name for name in (first, *others) if flags[name] not in (None, False)]
-    if first in given and given[1:]:
-        other = given[1].upper() if given[1] in ("text", "prompt") else f"--{given[1]}"
-        raise HeedError(f"--{first} cannot go with {other}")
+    for other in others:
+        if flags.get(first) and flags.get(other) not in (None, False):
+            shown = other.upper() if other in ("text", "prompt") else f"--{other}"
+            raise HeedError(f"--{first} cannot go with {shown}")
 
 
-def train_flags(argv: Sequence[str]) -> Choices:
-    parser = Parser("train", "Train a GPT on your own text.", "[SOURCE...] [options]")
-    add = parser.add_argument
-    add("sources", nargs="*", metavar="SOURCE", help=SOURCE)
-    add("--out", metavar="RUN", help="the run folder (default: a new one in runs/)")
-    add("--config", metavar="PRESET|FILE|RUN", help="settings that flags override")
-    add("--resume", action="store_true", help="go on from the last save in --out")
-    add("--prepare-only", action="store_true", help="tokenise, and stop")
-    parser.add_options(Settings, "settings; those left out are planned", skip="sources")
-    flags = parser.read(argv)
-    flags["sources"] = flags["sources"] or None
-    return {"flags": take(flags, Settings)} | flags
+def train_flags(argv: list[str]) -> Choices:
+    parser = Parser("train", "[SOURCE...]", "Train a GPT on your text. What is not set is planned.")
+    parser.add("sources", SOURCE, nargs="*", default=SUPPRESS)
+    parser.add("--out", "the run folder (default: a new one in runs/)")
+    parser.add("--config", "a preset, YAML file or run, with settings that flags override")
+    parser.switch("--resume", "go on from the last save in --out")
+    parser.switch("--prepare-only", "tokenise, and stop")
+    flags = parser.read(argv, settings=Settings)
+    return {"request": Request(flags.pop("settings"), **flags)}
 
 
-def sample_flags(argv: Sequence[str]) -> Choices:
-    parser = Parser("sample", "Continue a prompt with a trained model.", "RUN [PROMPT] [options]")
-    add = parser.add_argument
-    add("run", help=RUN)
-    add("prompt", nargs="?", help="the text to continue")
-    add("--file", help="read one prompt, line breaks and all, from a UTF-8 file")
-    add("--prompts", metavar="FILE", help="continue each line of a UTF-8 file")
-    add("--interactive", action="store_true", help="type prompts one by one")
-    add("--copied", action="store_true", help="the longest passage shared with the training text")
-    add("--json", dest="as_json", action="store_true", help="print one JSON object for each text")
-    parser.add_options(Sampling, "sampling")
-    parser.add_options(Loading, "loading")
-    flags = parser.read(argv)
+def sample_flags(argv: list[str]) -> Choices:
+    parser = Parser("sample", "RUN [PROMPT]", "Continue a prompt with a trained model.")
+    parser.add("run", RUN)
+    parser.add("prompt", "the text to continue", nargs="?")
+    parser.add("--file", "read one prompt, line breaks and all, from a UTF-8 file")
+    parser.add("--prompts", "continue each line of a UTF-8 file")
+    parser.switch("--interactive", "type prompts one by one")
+    parser.switch("--copied", "the longest passage shared with the training text")
+    parser.switch("--json", "print one JSON object for each text", dest="as_json")
+    flags = parser.read(argv, sampling=Sampling, loading=Loading)
     refuse_together(flags, "interactive", "prompts", "file", "prompt")
     refuse_together(flags, "prompts", "file", "prompt")
     refuse_together(flags, "file", "prompt")
-    # A shell passes '\n' as two characters.
-    stops = flags["stop"] or ()
-    flags["stop"] = [re.sub(r"\\([ntr\\])", lambda m: ESCAPES[m[1]], stop) for stop in stops]
-    options = Sampling(**take(flags, Sampling))
-    return {"options": options, "loading": Loading(**take(flags, Loading))} | flags
+    options = flags.pop("sampling")
+    options["stop"] = tuple(map(unescaped, options.get("stop", ())))
+    return flags | {"options": Sampling(**options), "loading": Loading(**flags["loading"])}
 
 
-def inspect_flags(argv: Sequence[str]) -> Choices:
-    parser = Parser("inspect", "See what a model's attention heads do.", "RUN [TEXT] [options]")
-    add = parser.add_argument
-    add("run", help=RUN)
-    add("text", nargs="?", help="without it: a table of the heads and their roles")
-    add("--link", nargs=2, metavar="WORD", help="rank heads by how much one word reads another")
-    parser.add_options(Inspecting, "inspecting")
-    parser.add_options(Loading, "loading")
-    flags = parser.read(argv)
-    refuse_together(flags, "file", "text")
-    refuse_together(flags, "ablate", "link", "words", "head")
-    refuse_together(flags, "history", "text", "file", "generate", "ablate", "link", "words", "head")
-    link = flags["link"] and tuple(flags["link"])
-    options = Inspecting(text=flags["text"], link=link, **take(flags, Inspecting))
-    return {"run": flags["run"], "options": options, "loading": Loading(**take(flags, Loading))}
+def unescaped(text: str) -> str:
+    """A shell passes a line break that is typed with a backslash as two characters."""
+    return re.sub(r"\\([ntr\\])", lambda match: ESCAPES[match[1]], text)
 
 
-def eval_flags(argv: Sequence[str]) -> Choices:
-    parser = Parser("eval", "Score a model in bits per byte.", "RUN SOURCE... [options]")
-    add = parser.add_argument
-    add("run", help=RUN)
-    add("sources", nargs="+", metavar="SOURCE", help=SOURCE)
-    add("--json", dest="as_json", action="store_true", help="print JSON")
-    parser.add_options(Reading, "reading")
-    parser.add_options(Loading, "loading", skip="compile")
-    flags = parser.read(argv)
-    return {"reading": take(flags, Reading), "loading": take(flags, Loading)} | flags
+def inspect_flags(argv: list[str]) -> Choices:
+    parser = Parser("inspect", "RUN [TEXT]", "See what a model's attention heads do.")
+    parser.add("run", RUN)
+    parser.add("text", "without it: a table of the heads and their roles", nargs="?")
+    parser.add("--link", "rank heads by how much one word reads another", nargs=2, metavar="WORD")
+    flags = parser.read(argv, inspecting=Inspecting, loading=Loading)
+    options = flags.pop("inspecting")
+    views = "link", "words", "head"
+    refuse_together(options, "file", "text")
+    refuse_together(options, "ablate", *views)
+    refuse_together(options, "history", "text", "file", "generate", "ablate", *views)
+    return flags | {"options": Inspecting(**options), "loading": Loading(**flags["loading"])}
 
 
-def export_flags(argv: Sequence[str]) -> Choices:
+def eval_flags(argv: list[str]) -> Choices:
+    parser = Parser("eval", "RUN SOURCE...", "Score a model in bits per byte.")
+    parser.add("run", RUN)
+    parser.add("sources", SOURCE, nargs="+")
+    parser.switch("--json", "print JSON", dest="as_json")
+    return parser.read(argv, reading=Reading, loading=Loading)
+
+
+def export_flags(argv: list[str]) -> Choices:
     purpose = "Write a run as a Hugging Face model, or as a GGUF file for llama.cpp."
-    parser = Parser("export", purpose, "RUN FOLDER|FILE.gguf [--step N|best|last]")
-    add = parser.add_argument
-    add("run", help="a run folder")
-    add("destination", help="a new folder, or a new .gguf file")
-    add("--step", default="best", help="which weights: a step number, best or last")
+    parser = Parser("export", "RUN FOLDER|FILE.gguf", purpose)
+    parser.add("run", "a run folder")
+    parser.add("destination", "a new folder, or a new .gguf file")
+    parser.add("--step", "which weights: a step number, best or last", default="best")
     return parser.read(argv)
 
 
-def compare_flags(argv: Sequence[str]) -> Choices:
-    parser = Parser("compare", "Compare runs: did a change help?", "RUN... [options]")
-    add = parser.add_argument
-    add("runs", nargs="+", help="run folders")
-    add("--out", metavar="FILE", help="draw the curves into a .png, .svg or .pdf")
-    add("--json", dest="as_json", action="store_true", help="print JSON")
+def compare_flags(argv: list[str]) -> Choices:
+    parser = Parser("compare", "RUN...", "Compare runs: did a change help?")
+    parser.add("runs", "run folders", nargs="+")
+    parser.add("--out", "draw the curves into a .png, .svg or .pdf")
+    parser.switch("--json", "print JSON", dest="as_json")
     return parser.read(argv)

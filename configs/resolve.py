@@ -1,12 +1,14 @@
 """What the user chose: flags, over a preset, a file or a run. The plan fills in the rest."""
 
 import os
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from common.files import absolute
 from common.machine import launcher
-from common.messages import HeedError, notice
+from common.messages import HeedError, notice_once
 from common.options import Choices, Pathlike, fields, flag
 from configs.settings import Reading, model_config
 from configs.stored import Record, is_run, read_config, read_record, stored_choices
@@ -25,49 +27,82 @@ DEPENDANTS = {
 # These suit one kind of device, and are planned again on another.
 FITTED = {"precision", "compile", "micro_batch", "device", "devices", "nodes"}
 TEXT = {"sources", "val", *fields(Reading)}
+BUDGET = {"steps", "minutes"}
+BOOKKEEPING = {"wandb", "save_every", "eval_every", "data_dir"}
 # A resumed run may change these. Changed text is caught by its digest.
-FREE = (
-    FITTED
-    | TEXT - {"lines"}
-    | {"steps", "minutes", "wandb", "save_every", "eval_every", "data_dir"}
-)
+FREE = (FITTED | TEXT | BUDGET | BOOKKEEPING) - {"lines"}
 
 
 @dataclass
 class Request:
-    """A run before its text is known."""
+    """A training command, from the shell or from Python, before its text is known."""
 
-    choices: Choices
-    flags: Choices  # those of the choices that this command made
-    vocabulary: Path | None = None  # the run whose tokenizer this one takes
-    resumed: Record | None = None
+    flags: Choices
+    config: Pathlike | None = None
+    out: Any = None
+    resume: bool = False
+    network: Any = None
+    optimizer: Any = None
+    callbacks: list = field(default_factory=list)
+    loggers: list = field(default_factory=list)
+    prepare_only: bool = False
 
+    def __post_init__(self) -> None:
+        self.began = time.monotonic()
+        self.out = self.out and Path(self.out).expanduser()
+        self.vocabulary: Path | None = None  # the run whose tokenizer this one takes
+        self.resumed: Record = {}  # the config.yaml of a planned run that goes on
+        self.given = self.read_given()  # by this command's flags and --config
+        self.choices = self.given  # and by the run that it resumes
+        if not self.resume:
+            return
+        if not self.out:
+            raise HeedError("--resume needs --out, the run to go on with")
+        if is_run(self.out):
+            self.read_resumed(self.out)
+        elif not self.flags and not self.config:
+            raise HeedError(f"no run to resume in {self.out}; add --resume to the first command")
 
-def read_request(flags: Choices, config: Pathlike | None, out: Path | None = None) -> Request:
-    """`out` is the run to resume, if any."""
-    if "steps" in flags and "minutes" in flags:
-        raise HeedError("give --steps or --minutes, not both")
-    request = Request({}, with_absolute_paths(flags))
-    if config and is_run(run := Path(config).expanduser()):
-        request.choices = reusable(run, request.flags)
-        if not changed(request.choices, flags) & {"tokenizer", "vocab"}:
-            request.vocabulary = run
-    elif config:
-        request.choices = with_absolute_paths(read_config(os.path.expanduser(config)))
-    choices = request.flags = request.choices = overridden(request.choices, request.flags)
-    if "vocab" in choices and choices.get("tokenizer", "bpe") != "bpe":
-        raise HeedError("--vocab applies only to --tokenizer bpe")
-    if "init" in choices and flags.keys() & {"tokenizer", "vocab"}:
-        raise HeedError("--init brings its own tokenizer; drop --tokenizer and --vocab")
-    if launched := launcher():  # it has already decided how many processes there are
-        choices |= {"devices": launched.devices, "nodes": launched.nodes}
-    elif choices.get("nodes", 1) > 1:
-        raise HeedError("--nodes needs a launcher: start this command under torchrun or srun")
-    if out and is_run(out):
-        resume(request, out)
-    elif out and not flags and not config:
-        raise HeedError(f"there is no run to resume in {out}; add --resume to the first command")
-    return request
+    def read_given(self) -> Choices:
+        flags = with_absolute_paths(self.flags)
+        if flags.keys() >= BUDGET:
+            raise HeedError("give --steps or --minutes, not both")
+        own_tokenizer = flags.keys() & {"tokenizer", "vocab"}
+        base = {}
+        if self.config and is_run(run := Path(self.config).expanduser()):
+            base = reusable(run, flags)
+            if not own_tokenizer & changed(base, flags):
+                self.vocabulary = run
+        elif self.config:
+            base = with_absolute_paths(read_config(os.path.expanduser(self.config)))
+        given = overridden(base, flags)
+        if "vocab" in given and given.get("tokenizer", "bpe") != "bpe":
+            raise HeedError("--vocab applies only to --tokenizer bpe")
+        if "init" in given and own_tokenizer:
+            raise HeedError("--init brings its own tokenizer; drop --tokenizer and --vocab")
+        launched = launcher()
+        if launched.name:  # it has already decided how many processes there are
+            given |= {"devices": launched.devices, "nodes": launched.nodes}
+        elif given.get("nodes", 1) > 1:
+            raise HeedError("--nodes needs a launcher: start this command under torchrun or srun")
+        return given
+
+    def read_resumed(self, run: Path) -> None:
+        """The stored plan stands, and a flag that would change what is learned is refused."""
+        record = read_record(run)
+        stored = stored_choices(record)
+        if stored.get("device") != "cpu":  # this machine may lack that GPU
+            stored["device"] = "auto"
+        if "corpus" in record:  # or it was stopped before it had a plan
+            for name in sorted(changed(stored, self.given) - FREE):
+                raise HeedError(
+                    f"cannot resume {run} with {flag(name)} changed from {stored.get(name)} "
+                    f"to {self.given[name]}; drop the flag, or start a new run with another --out"
+                )
+            self.vocabulary = run
+            self.resumed = record
+            stored["model.vocab"] = record["settings"]["model"]["vocab"]
+        self.choices = overridden(stored, self.given)
 
 
 def changed(base: Choices, flags: Choices) -> set[str]:
@@ -95,7 +130,7 @@ def reusable(run: Path, flags: Choices) -> Choices:
     if "corpus" not in (record := read_record(run)):
         raise HeedError(f"--config {run} has no plan to reuse: it never started to train")
     if record.keys() & {"network", "optimizer"}:
-        notice(f"--config does not bring along the network= or optimizer= of {run}")
+        notice_once(f"--config does not bring along the network= or optimizer= of {run}")
     stored = stored_choices(record)
     dropped = FITTED | {"wandb", "val_tokens"}
     if "minutes" in stored:
@@ -103,23 +138,7 @@ def reusable(run: Path, flags: Choices) -> Choices:
     if "sources" in changed(stored, flags):
         dropped |= TEXT
     shape = model_config(stored)
-    for name in ("model.kv_heads", "model.key_dim", "model.value_dim", "model.feed_forward"):
+    for name in "model.kv_heads", "model.key_dim", "model.value_dim", "model.feed_forward":
         if shape.width % shape.heads == 0 and model_config(without(stored, {name})) == shape:
             dropped.add(name)
     return without(stored, dropped)
-
-
-def resume(request: Request, run: Path) -> None:
-    """The stored plan stands, and a flag that would change what is learned is refused."""
-    record = read_record(run)
-    stored = stored_choices(record)
-    if "corpus" in record:  # or it was stopped before it had a plan
-        for name in sorted(changed(stored, request.flags) - FREE):
-            raise HeedError(
-                f"cannot resume {run} with {flag(name)} changed from {stored.get(name, 'none')} "
-                f"to {request.flags[name]}; drop the flag, or start a new run with another --out"
-            )
-        request.vocabulary = run
-        request.resumed = record
-        stored["model.vocab"] = record["settings"]["model"]["vocab"]
-    request.choices = overridden(stored, request.flags)

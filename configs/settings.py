@@ -121,11 +121,11 @@ class Sampling:
 class Inspecting:
     """One request to inspect."""
 
-    text: str | None = None
+    text: str | None = option(None, "the text to read")
     file: str | None = option(None, "read the text from a UTF-8 file")
     head: str | None = option(None, "one head, such as 0.1; or a role, such as induction")
     words: bool = option(False, "merge pieces into words")
-    link: tuple[str, str] | None = None
+    link: tuple[str, str] | None = option(None, "a word, and one that it may read")
     ablate: bool = option(False, "the change in loss when a head outputs its mean")
     history: bool = option(False, "when the heads formed during training")
     generate: int | None = option(None, "add this many tokens of the model's own, greedily", 0)

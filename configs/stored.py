@@ -17,7 +17,7 @@ PRESETS = Path(__file__).parent
 Record = dict[str, Any]  # a run's config.yaml; docs/runs.md lists its entries
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> Record:
     """A record of an earlier format comes back in today's."""
     try:
         content = yaml.safe_load(path.read_bytes()) or {}
@@ -58,8 +58,10 @@ def scored_on(record: Record) -> str:
     return "held-out text" if record.get("unseen", True) else "training text"
 
 
-def read_metrics(run: Path) -> list[dict[str, Any]]:
+def read_metrics(run: Path) -> list[dict]:
     path = run / "metrics.jsonl"
+    if not path.exists():
+        return []
     with damage_named(path, ValueError):
         *whole, _unfinished = path.read_bytes().split(b"\n")
         return [json.loads(line) for line in whole]

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ARABIC, ROOT, TINY, finish, flags, start
 
+pytestmark = pytest.mark.slow
+
 
 def imported(*arguments):
     """The top-level modules that a command loads."""

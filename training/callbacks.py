@@ -13,44 +13,45 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from torch import Tensor
 
 from common.messages import HeedError, notice, progress_bar
 from configs.stored import scored_on
 from inspection.heads import head_scores, rounded
-from training.batches import Batch
-from training.job import Job
 
 LOG_EVERY = 10  # steps; reading a loss makes the host wait for the GPU
 SAVE_SECONDS = 240
-SNAPSHOTS = [1 / 243, 1 / 81, 1 / 27, 1 / 9, 1 / 5, 1 / 3, 1 / 2, 2 / 3, 1]  # shares of the run
+SNAPSHOTS = [1 / 243, 1 / 81, 1 / 27, 1 / 9, 1 / 5, 1 / 3, 1 / 2, 2 / 3]  # shares of the run
 LARGE = 2e7  # parameters; a fine-tune of more takes no snapshots, which would fill the disk
 DIVERGED = 5  # times the loss of guessing
-SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
-]
+HEAD_TOKENS = 512  # of held-out text, on which the heads are scored
+SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Clock(Callback):
     """Moves the schedule on, and ends the run. A signal waits until the step is finished."""
 
-    def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self.job, self.cleanup = job, cleanup
+    def __init__(self, cleanup: ExitStack) -> None:
+        self.cleanup = cleanup
         self.received = 0
 
+    def receive(self, number: int, _: Any) -> None:
+        self.received = number
+
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        trainer.should_stop = self.job.schedule.done  # a finished run, resumed
-        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        trainer.should_stop = module.job.schedule.done  # a finished run, resumed
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                previous = signal.signal(number, lambda n, _: setattr(self, "received", n))
+                previous = signal.signal(number, self.receive)
                 if number != signal.SIGTERM:  # Lightning puts that one back itself
                     self.cleanup.callback(signal.signal, number, previous)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Batch, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
         module.model.head.candidates = batch.candidates
         self.drilling = batch.drilling
         # Seeded by its place in the run, so that a resumed run drops out the same units.
-        seed = hash((self.job.settings.seed, self.job.schedule.step, trainer.global_rank))
+        seed = hash((module.job.settings.seed, module.job.schedule.step, trainer.global_rank))
         torch.default_generator.manual_seed(seed)
         if module.device.type != "cpu":
             torch.get_device_module(module.device).manual_seed(seed)
@@ -60,134 +61,147 @@ class Clock(Callback):
             module.model.embedding.weight.grad = None
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        job = self.job
-        job.schedule.advance()
-        job.schedule.signal = self.received
-        if trainer.world_size > 1:  # rank 0's clock, and any rank's signal
+        schedule = module.job.schedule
+        schedule.advance()
+        schedule.signal = self.received
+        if trainer.world_size > 1:  # any rank's signal, and rank 0's clock
             received = torch.tensor(self.received, device=module.device)
-            job.schedule.signal = int(trainer.strategy.reduce(received, reduce_op="max"))
-            job.schedule = trainer.strategy.broadcast(job.schedule)
-        trainer.should_stop |= job.schedule.done or bool(job.schedule.signal)
+            schedule.signal = int(trainer.strategy.reduce(received, reduce_op="max"))
+            vars(schedule).update(trainer.strategy.broadcast(vars(schedule)))
+        if schedule.done or schedule.signal:
+            trainer.should_stop = True
 
 
 class Recorder(Callback):
     """Decides when to validate, and writes the metrics, the weights and the state for a resume."""
 
-    def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self.job = job
-        self.losses: list[Tensor] = []
+    def __init__(self, cleanup: ExitStack) -> None:
         self.advance_bar = cleanup.enter_context(progress_bar("training", 1.0))
+        self.shown = 0.0
+        self.status = "starting"
+        self.losses: list[torch.Tensor] = []
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.trainer, self.module = trainer, module
-        job, schedule = self.job, self.job.schedule
-        best = job.run.checkpoints().get("best", {}) if trainer.is_global_zero else {}
+        self.trainer = trainer
+        self.module = module
+        self.job = job = module.job
+        self.schedule = schedule = job.schedule
+        best = job.run.checkpoints().get("best", {})
         self.best = trainer.strategy.broadcast(best.get("bits_per_byte", math.inf))
-        self.progress, self.saved_at = schedule.progress, schedule.seconds
-        large = sum(weight.numel() for weight in module.parameters()) > LARGE
-        self.snapshots = not (job.settings.init and large)
-        self.snapshot_due = not schedule.step
+        self.restart_timers()
         # A fine-tune's first weights compete for `best`; a run cut short may have no score yet.
-        if self.best == math.inf and (schedule.done or job.settings.init and not schedule.step):
-            self.save(job.held_out_score(module.model, trainer.strategy))
-        elif self.snapshot_due:
+        fine_tune_begins = job.settings.init and not schedule.step
+        if self.best == math.inf and (fine_tune_begins or schedule.done):
+            self.save(job.held_out_score(module.model, trainer))
+        elif not schedule.step:
             self.save({})
-        self.timed_from = time.monotonic()
+
+    def restart_timers(self) -> None:
+        self.saved_progress = self.schedule.progress
+        self.save_by = self.schedule.seconds + SAVE_SECONDS
+        self.timed_from = time.monotonic()  # validating and saving are no part of tokens/s
+
+    def ending(self) -> bool:
+        """For good: the budget is spent, or one of the user's callbacks has stopped the run."""
+        return self.schedule.done or (self.trainer.should_stop and not self.schedule.signal)
+
+    def snapshot_due(self) -> bool:
+        if self.job.settings.init and self.job.record["parameters"] > LARGE:
+            return False
+        passed = any(self.saved_progress < share <= self.schedule.progress for share in SNAPSHOTS)
+        return passed or self.ending() or not self.schedule.step
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
-        schedule, settings = self.job.schedule, self.job.settings
+        schedule = self.schedule
+        settings = self.job.settings
         self.losses.append(outputs["loss"])
-        ending = schedule.done or trainer.should_stop and not schedule.signal
-        validates = ending or schedule.step % settings.eval_every == 0
+        validates = self.ending() or schedule.every(settings.eval_every)
         trainer.limit_val_batches = int(validates)
-        passed = any(self.progress < share <= schedule.progress for share in SNAPSHOTS)
-        self.snapshot_due = self.snapshots and (passed or ending)
-        self.advance_bar(schedule.progress - self.progress, getattr(self, "status", " "))
-        self.progress = schedule.progress
-        saves = (
-            self.snapshot_due or schedule.signal or schedule.seconds > self.saved_at + SAVE_SECONDS
-        )
-        saves = saves or schedule.step % (settings.save_every or math.inf) == 0
-        if saves or validates or schedule.step % LOG_EVERY == 0:
+        overdue = schedule.every(settings.save_every) or schedule.seconds > self.save_by
+        saves = overdue or schedule.signal or self.snapshot_due()
+        if saves or validates or schedule.every(LOG_EVERY):
             self.log_loss()
         if saves and not validates:  # a validation saves when it has its score
             self.save({})
+        self.advance_bar(schedule.progress - self.shown, self.status)
+        self.shown = schedule.progress
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        self.snapshot_due |= self.snapshots and trainer.should_stop and not self.job.schedule.signal
         self.save(module.score)
 
     def log_loss(self) -> None:
-        job, step = self.job, self.job.schedule.step
+        step = self.schedule.step
         losses = self.trainer.strategy.reduce(torch.stack(self.losses)).tolist()
         self.losses.clear()
         for number, loss in enumerate(losses, step - len(losses) + 1):
-            self.require(loss < DIVERGED * math.log(job.settings.model.vocab), number)
+            require(loss < DIVERGED * math.log(self.job.settings.model.vocab), number)
         seconds = max(1e-9, time.monotonic() - self.timed_from)  # a GPU has only now caught up
-        loss, speed = sum(losses) / len(losses), len(losses) * job.record["step_tokens"] / seconds
-        self.status = f"step {step:,}  loss {loss:.3f}  {speed:,.0f} tokens/s"
-        rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
-        values = {"loss": loss, "lr": rate, "tokens_per_second": speed}
+        self.timed_from += seconds
+        values = {
+            "loss": sum(losses) / len(losses),
+            "lr": float(self.trainer.optimizers[0].param_groups[0]["lr"]),
+            "tokens_per_second": len(losses) * self.job.record["step_tokens"] / seconds,
+        }
+        speed = values["tokens_per_second"]
+        self.status = f"step {step:,}  loss {values['loss']:.3f}  {speed:,.0f} tokens/s"
         self.module.log_dict(values, logger=False)  # for the user's callbacks
-        self.on_rank_zero(lambda: self.publish(values, values))
+        self.on_rank_zero(self.publish, values, values)
 
-    def publish(self, line: dict[str, Any], numbers: dict[str, float]) -> None:
+    def publish(self, line: dict, numbers: dict) -> None:
         """A line for metrics.jsonl, and numbers for Lightning's loggers."""
-        schedule = self.job.schedule
-        self.job.run.log({"step": schedule.step, "seconds": round(schedule.now(), 3)} | line)
+        step = self.schedule.step
+        self.job.run.log({"step": step, "seconds": round(self.schedule.now(), 3)} | line)
         for logger in self.trainer.loggers:
-            logger.log_metrics(numbers, schedule.step)
+            logger.log_metrics(numbers, step)
 
-    def save(self, score: dict[str, float]) -> None:
-        schedule, began = self.job.schedule, time.monotonic()
-        size = torch.stack([weight.norm() for weight in self.module.parameters()]).sum().item()
-        self.require(math.isfinite(size + sum(score.values())), schedule.step)
-        names = ["last"] if schedule.step or not score else []
+    def save(self, score: dict) -> None:
+        step = self.schedule.step
+        size = torch.nn.utils.get_total_norm(self.module.parameters()).item()
+        require(math.isfinite(size + sum(score.values())), step)
+        names = ["last"] if step or not score else []  # at step 0, `best` is enough
         if score:
             bits = score["bits_per_byte"]
-            notice(
-                f"step {schedule.step:,}: {bits:.3f} bits per byte on {scored_on(self.job.record)}"
-            )
-            names += ["best"] * (bits < self.best)
-            self.best = min(self.best, bits)
-        names += [f"step-{schedule.step:06d}"] * (self.snapshot_due and self.snapshots)
-        self.on_rank_zero(lambda: self.write(names, score))
-        schedule.saving = time.monotonic() - began
-        self.saved_at = schedule.seconds
+            notice(f"step {step:,}: {bits:.3f} bits per byte on {scored_on(self.job.record)}")
+            if bits < self.best:
+                self.best = bits
+                names.append("best")
+        if self.snapshot_due():
+            names.append(f"step-{step:06d}")
+        self.on_rank_zero(self.write, names, score)
+        self.restart_timers()
 
-    def write(self, names: list[str], score: dict[str, float]) -> None:
+    def write(self, names: list[str], score: dict) -> None:
         """The state goes last: a crash before it only means that some steps are taken again."""
-        job, model = self.job, self.module.model
-        if score or self.snapshot_due:
-            text = torch.tensor(job.corpus.val[:512].tolist())
+        job = self.job
+        model = self.module.model
+        if score or self.snapshot_due():
+            text = torch.tensor(job.corpus.val[:HEAD_TOKENS].tolist())
             heads = head_scores(model, torch.from_numpy(job.corpus.counts), text)
-            best = {f"heads/{role}": scores.max().item() for role, scores in heads.items()}
+            best = {f"heads/{role}": heads[role].max().item() for role in heads}
             self.publish(score | {"heads": rounded(heads)}, score | best)
-        job.run.save_weights(names, model, step=job.schedule.step, **score)
-        if job.schedule.step:
-            parts = {
-                "model": model,
-                "optimizer": self.trainer.optimizers[0],
-                "scaler": self.module.scaler,
-            }
-            state = {name: part.state_dict() for name, part in parts.items()}
-            job.run.save_state(job.schedule.state() | state)
+        job.run.save_weights(names, model, step=self.schedule.step, **score)
+        if self.schedule.step:
+            state = self.schedule.state()
+            state["model"] = model.state_dict()
+            state["optimizer"] = self.trainer.optimizers[0].state_dict()
+            state["scaler"] = self.module.scaler.state_dict()
+            job.run.save_state(state)
 
-    def on_rank_zero(self, action: Callable[[], None]) -> None:
+    def on_rank_zero(self, action: Callable, *arguments: Any) -> None:
         """If it fails, as on a full disk, every rank stops with it."""
         failure = None
         try:
             if self.trainer.is_global_zero:
-                action()
-        except HeedError as error:
-            failure = error
+                action(*arguments)
+        except (HeedError, OSError) as error:
+            failure = str(error)
         if failure := self.trainer.strategy.broadcast(failure):
-            raise failure
-        self.timed_from = time.monotonic()  # writing is no part of tokens/s
+            raise HeedError(failure)
 
-    def require(self, sound: bool, step: int) -> None:
-        if not sound:
-            raise HeedError(
-                f"training diverged at step {step}, and no weights from then on are saved; "
-                "start again with a lower --lr, or a lower rate in your own optimizer"
-            )
+
+def require(sound: bool, step: int) -> None:
+    if not sound:
+        raise HeedError(
+            f"training diverged at step {step}, and no weights from then on are saved; "
+            "start again with a lower --lr, or a lower rate in your own optimizer"
+        )

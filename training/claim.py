@@ -31,15 +31,16 @@ def new_folder(source: str = "demo", *_: str) -> Path:
 
 
 @contextmanager
-def claim(out: Path | None, request: Request) -> Iterator[Path]:
+def claim(request: Request) -> Iterator[Path]:
+    out = request.out
     if not is_leader():  # only rank 0 writes
         yield out or Path()
         return
     made = not (out and out.exists())
     folder = out or new_folder(*request.choices.get("sources", ()))
     fresh = not is_run(folder)
-    others = (path for path in folder.glob("*") if not path.name.endswith((LOCK, PARTIAL)))
-    if folder.is_file() or fresh and any(others):
+    others = [path for path in folder.glob("*") if not path.name.endswith((LOCK, PARTIAL))]
+    if folder.is_file() or (fresh and others):
         raise HeedError(f"{folder} holds something other than a run; choose another --out")
     try:
         with FileLock(folder / LOCK, timeout=0):  # the system frees it if this process is killed

@@ -1,18 +1,16 @@
 """The way from text to run folder. Every rank comes through here, and rank 0 writes."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from lightning import Callback, LightningModule
+from lightning import Callback
 from lightning.pytorch.loggers import Logger
 
 from checkpoints.load import open_model
 from checkpoints.run import Run, network_class, skeleton, weights
 from common.machine import is_leader
 from common.messages import HeedError
-from common.options import Choices, Pathlike, as_list
-from configs.resolve import Request, changed, read_request
+from configs.resolve import Request
+from configs.stored import Record
 from model.gpt import GPT
 from training.aids import aids_for
 from training.claim import claim
@@ -23,86 +21,70 @@ from training.schedule import Schedule
 from training.tracking import check_login, tracking
 from training.trainer import fit
 
-Module = Callable[[Job], LightningModule]
+
+def main(module: type, request: Request) -> None:
+    if request.prepare_only:
+        print(tokenise_only(request.flags, request.config))
+    else:
+        show_results(train(module, request))
 
 
-def train(
-    module: Module,
-    began: float,
-    flags: Choices,
-    out: Pathlike | None,
-    config: Pathlike | None,
-    resume: bool,
-    network: Any = None,
-    optimizer: Any = None,
-    callbacks: Any = None,
-    logger: Any = None,
-) -> Path:
-    out = Path(out).expanduser() if out else None
-    if resume and not out:
-        raise HeedError("--resume needs --out, the run to go on with")
-    request = read_request(flags, config, out if resume else None)
-    own = own_parts(request, network, optimizer)
-    callbacks, loggers = as_list(callbacks), as_list(logger or None)
-    for name, items, kind in (("callbacks", callbacks, Callback), ("logger", loggers, Logger)):
-        if not all(isinstance(item, kind) for item in items):
-            raise HeedError(f"{name}= takes instances of Lightning's {kind.__name__}")
+def train(module: type, request: Request) -> Path:
+    """`module` is train.py's TrainingModule."""
+    own = own_parts(request)
     if request.choices.get("wandb") and is_leader():
         check_login()
-    with claim(out, request) as folder:
-        job = prepare_job(request, Run(folder, network), own, optimizer, began)
+    with claim(request) as folder:
+        job = prepare_job(request, Run(folder, request.network), own)
         with tracking(job) as wandb:
-            fit(module(job), callbacks, loggers + wandb)
+            fit(module(job), request.callbacks, request.loggers + wandb)
             conclude(job, wandb)
     return folder
 
 
-def own_parts(request: Request, network: Any, optimizer: Any) -> dict[str, str]:
-    """What the caller has brought. A run stores their names, never their code."""
-    own = {} if network_class(network) is GPT else {"network": network.__name__}
-    if isinstance(optimizer, type) or optimizer and not callable(optimizer):
-        raise HeedError("optimizer= takes a function: lambda model: AdamW(model.parameters())")
-    if optimizer:
+def own_parts(request: Request) -> Record:
+    """Check what the caller has brought. A run stores the names, never the code."""
+    if not all(isinstance(item, Callback) for item in request.callbacks):
+        raise HeedError("callbacks= takes instances of Lightning's Callback")
+    if not all(isinstance(item, Logger) for item in request.loggers):
+        raise HeedError("logger= takes instances of Lightning's Logger")
+    own = {}
+    if network_class(request.network) is not GPT:
+        own["network"] = request.network.__name__
+    if optimizer := request.optimizer:
+        if isinstance(optimizer, type) or not callable(optimizer):
+            raise HeedError("optimizer= takes a function: lambda model: AdamW(model.parameters())")
+        if request.flags.keys() & {"lr", "weight_decay"}:
+            raise HeedError("lr and weight_decay are Muon's; give your optimizer its own")
         own["optimizer"] = "custom"
-    for part in ("network", "optimizer"):
-        if request.resumed and (name := request.resumed.get(part)) != own.get(part):
+    for part in "network", "optimizer":
+        name = request.resumed.get(part)
+        if request.resumed and name != own.get(part):
             raise HeedError(f"cannot resume: this run's {part} is {name}; pass the same {part}=")
     return own
 
 
-def prepare_job(request: Request, run: Run, own: Choices, optimizer: Any, began: float) -> Job:
-    resumed, base = request.resumed, None
-    state = run.load_state() if resumed and is_leader() else {}
-    if "init" in request.choices and not state and (is_leader() or not resumed):
+def prepare_job(request: Request, run: Run, record: Record) -> Job:
+    state = run.load_state() if request.resumed else {}
+    base = None
+    if "init" in request.choices and not state:
         base = open_model(request.choices["init"], network=run.network)
         state["model"] = weights(base.model)
-        own["context"] = base.model.config.context
+        record["context"] = base.model.config.context
         if base.run and "note" in base.run.record:
-            own["note"] = base.run.record["note"]
+            record["note"] = base.run.record["note"]
     device, hardware = prepare_device(request, base)
-    settings, corpus, step_tokens = prepare(request, hardware, base)
-    schedule = Schedule(settings, state, began)
-    spent = {"steps": schedule.step - 1, "minutes": state.get("seconds", 0) / 60}
-    for name in changed(resumed["settings"], request.flags) & spent.keys() if resumed else ():
-        if request.flags[name] <= spent[name]:
-            raise HeedError(
-                f"this run is at step {schedule.step} after {spent['minutes']:.1f} minutes, "
-                f"and --{name} counts all of it; give more to extend it"
-            )
+    settings, corpus, record["step_tokens"] = prepare(request, hardware, base)
     network = skeleton(settings.model, run.network)
-    aids = aids_for(network, settings, device)
-    record = (resumed or {}) | corpus.record | own
-    record |= {"hardware": hardware.name, "aids": aids, "step_tokens": step_tokens}
+    record["hardware"] = hardware.name
+    record["aids"] = aids_for(network, settings, device)
     record["parameters"] = sum(weight.numel() for weight in network.parameters())
-    job = Job(run, corpus, schedule, state, device, record, optimizer)
+    record = request.resumed | corpus.record | record
+    schedule = Schedule(settings, state, request.began, record["parameters"])
+    if request.resumed:
+        schedule.refuse_spent(request.resumed["settings"])
+    job = Job(run, settings, corpus, schedule, state, device, record, request.optimizer)
     if is_leader():
         run.begin(settings, corpus, schedule.step, record)
-        announce(job, hardware, request)
+        announce(job, hardware, request.resume)
     return job
-
-
-def main(module: Module, began: float, prepare_only: bool, **arguments: Any) -> None:
-    if prepare_only:
-        print(tokenise_only(arguments["flags"], arguments["config"]))
-    else:
-        show_results(train(module, began, **arguments))

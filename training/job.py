@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from lightning.pytorch.strategies import Strategy
+from lightning import Trainer
 from torch.optim import Optimizer
 
 from checkpoints.run import Run, assemble
@@ -25,16 +24,13 @@ from training.schedule import Schedule
 @dataclass
 class Job:
     run: Run
+    settings: Settings
     corpus: Corpus
     schedule: Schedule
-    state: dict[str, Any]  # the first weights of a fine-tune, or all that a resumed run has saved
+    state: dict  # the first weights of a fine-tune, or all that a resumed run has saved
     device: torch.device
     record: Record  # for config.yaml
-    optimizer: Callable[[GPT], Optimizer] | None  # the user's own
-
-    @property
-    def settings(self) -> Settings:
-        return self.schedule.settings
+    optimizer: Callable | None  # the user's own
 
     @property
     def opening(self) -> int | None:
@@ -75,11 +71,12 @@ class Job:
         precision = self.settings.precision
         return torch.autocast(self.device.type, DTYPES[precision], enabled=precision != "fp32")
 
-    def held_out_score(self, model: GPT, strategy: Strategy) -> dict[str, float]:
+    def held_out_score(self, model: GPT, trainer: Trainer) -> dict[str, float]:
         """Each device scores a share of the text."""
         tokens, size = self.corpus.held_out(self.settings.val_tokens)
-        share = slice(strategy.global_rank, None, self.settings.ranks)  # type: ignore[attr-defined]
+        share = slice(trainer.global_rank, None, trainer.world_size)
         with self.autocast():
             nats = total_nats(model, tokens, opening=self.opening, share=share)
-        nats = float(strategy.reduce(torch.tensor(nats, device=model.device), reduce_op="sum"))
+        part = torch.tensor(nats, device=model.device)
+        nats = float(trainer.strategy.reduce(part, reduce_op="sum"))
         return {"val_loss": nats / (len(tokens) - 1), "bits_per_byte": nats / size / math.log(2)}

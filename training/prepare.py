@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from checkpoints.load import Checkpoint, open_model
@@ -12,7 +11,7 @@ from common.machine import Hardware, launcher
 from common.messages import HeedError, notice
 from common.options import Choices, Pathlike, fields, flag, flatten
 from configs.plan import Text, plan, vocabulary
-from configs.resolve import FITTED, TEXT, VARIANT_SETTINGS, Request, changed, read_request, without
+from configs.resolve import FITTED, TEXT, VARIANT_SETTINGS, Request, changed, without
 from configs.settings import Settings, TextOptions
 from data.batches import repetition
 from data.corpus import Corpus, kept_corpus, survey
@@ -26,18 +25,18 @@ WEIGHTLESS = VARIANT_SETTINGS | {"model.context", "model.dropout", "model.attent
 
 def prepare_device(request: Request, base: Checkpoint | None) -> tuple[torch.device, Hardware]:
     """Also drops what a resumed run had fitted to another machine."""
-    choices, record = request.choices, request.resumed
-    name = request.flags.get("device") or ("cpu" if choices.get("device") == "cpu" else "auto")
+    choices = request.choices
+    name = choices.get("device", "auto")
     device = pick_device(name)
     if device.type == "mps":
-        largest = plan(choices, describe(device), Text(2**40), shape_of(request, base, device.type))
+        largest = plan(choices, describe(device), Text(2**40), shape_of(request, base, "mps"))
         device = pick_device(name, small=largest.model.width < WORTH_AN_APPLE_GPU)
     hardware = describe(device)
-    if record and (record["hardware"] != hardware.name or choices["nodes"] > 1):
-        choices = request.choices = without(choices, FITTED) | request.flags
+    if request.resumed and (request.resumed["hardware"] != hardware.name or choices["nodes"] > 1):
+        choices = request.choices = without(choices, FITTED) | request.given
     cards = torch.cuda.device_count() if str(device) == "cuda" else 1
-    one_each = (launched := launcher()) and launched.name == "srun" and str(device) == "cuda"
-    if choices.get("devices", 1) > cards and device.type != "cpu" and not (one_each and cards == 1):
+    one_each = launcher().name == "srun" and cards == 1  # each task sees only its own
+    if choices.get("devices", 1) > cards and device.type != "cpu" and not one_each:
         raise HeedError(f"each rank needs a GPU of its own; give --devices {cards} or fewer")
     if choices.get("compile") and not hardware.compiler:
         notice("found no compiler for this device, so training runs uncompiled")
@@ -49,7 +48,7 @@ def shape_of(request: Request, base: Checkpoint | None, kind: str) -> Choices:
     """For --init: the shape comes with the weights. What has no weights may still be chosen."""
     choices = request.choices
     if request.resumed and "init" in choices:
-        return {name: choices[name] for name in choices if name.startswith("model.")}
+        return flatten({"model": request.resumed["settings"]["model"]})
     if not base:
         return {}
     shape = flatten({"model": base.model.config})
@@ -69,13 +68,16 @@ def prepare(
     request: Request, hardware: Hardware, base: Checkpoint | None
 ) -> tuple[Settings, Corpus, float]:
     """The plan, the tokens, and the mean number of them in a step."""
-    choices, shape = request.choices, shape_of(request, base, hardware.kind)
+    choices = request.choices
+    shape = shape_of(request, base, hardware.kind)
     plan(choices, hardware, Text(), shape)  # refuses what it can before any text is read
     corpus = prepare_corpus(request, hardware, base)
-    tokens, tokenizer = corpus.train, corpus.tokenizer
-    items = corpus.counts[tokenizer.opening] if choices.get("lines") else 1
-    sizes = corpus.size, tokenizer.size, len(tokens), len(corpus.val)
-    text = Text(*sizes, repetition(tokens), float(np.divide(len(tokens), items)))
+    tokens = len(corpus.train)
+    text = Text(
+        corpus.size, corpus.tokenizer.size, tokens, len(corpus.val), repetition(corpus.train)
+    )
+    if choices.get("lines"):
+        text = text._replace(item=tokens / int(corpus.counts[corpus.tokenizer.opening]))
     settings = plan(choices, hardware, text, shape)
     if (wanted := choices.get("precision", "auto")) not in ("auto", settings.precision):
         notice(f"this {hardware.name} has no native {wanted}; training in {settings.precision}")
@@ -83,19 +85,21 @@ def prepare(
 
 
 def prepare_corpus(request: Request, hardware: Hardware, base: Checkpoint | None) -> Corpus:
-    choices, resumed = request.choices, request.resumed
+    choices = request.choices
     options = TextOptions(**{name: choices[name] for name in choices.keys() & fields(TextOptions)})
-    if resumed:
+    if resumed := request.resumed:
         resumed["settings"]["data_dir"] = options.data_dir
-        bound = resumed.get("needs_its_tokens")
-        if (bound or not TEXT & request.flags.keys()) and (corpus := kept_corpus(resumed)):
+        same_text = resumed.get("needs_its_tokens") or TEXT.isdisjoint(request.given)
+        if same_text and (corpus := kept_corpus(resumed)):
             return corpus  # even if the sources have since moved
         if resumed.pop("needs_its_tokens", False):
             resumed["corpus"] = None
     check_name(options.tokenizer)
     tokenizer: Tokenizer | str | None = None if options.tokenizer == "bpe" else options.tokenizer
-    if base or request.vocabulary:
-        tokenizer = base.tokenizer if base else Run(Path(str(request.vocabulary))).tokenizer()
+    if base:
+        tokenizer = base.tokenizer
+    elif request.vocabulary:
+        tokenizer = Run(request.vocabulary).tokenizer()
     with survey(options, resumed, base.run.record if base and base.run else None) as text:
         corpus = text.tokenise(tokenizer or vocabulary(choices, hardware, text.size, text.alphabet))
     if corpus.tokenizer.size < (options.vocab or 0) and not tokenizer:
@@ -105,7 +109,7 @@ def prepare_corpus(request: Request, hardware: Hardware, base: Checkpoint | None
 
 def tokenise_only(flags: Choices, config: Pathlike | None) -> Path:
     """With --device cuda, the plan is for a GPU that has yet to be rented."""
-    request = read_request(flags, config)
+    request = Request(flags, config)
     base = open_model(request.choices["init"]) if "init" in request.choices else None
     hardware = H100 if flags.get("device") == "cuda" else prepare_device(request, base)[1]
     settings, corpus, _ = prepare(request, hardware, base)

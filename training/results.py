@@ -2,8 +2,8 @@
 
 import json
 import statistics
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from checkpoints.load import open_model
 from checkpoints.run import read_metadata
@@ -13,51 +13,53 @@ from common.machine import Hardware
 from common.messages import command_line, notice, printable
 from configs.cost import flops_per_token, step_seconds
 from configs.plan import START_SECONDS
-from configs.resolve import Request
 from configs.settings import Loading
 from configs.stored import scored_on
 from sample import Sampler
 from training.job import Job
 
-UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
+SAMPLE_TOKENS = 80
+SAMPLE_ITEMS = 10  # with --lines
 
 
-def announce(job: Job, hardware: Hardware, request: Request) -> None:
-    settings, model, record, corpus = job.settings, job.settings.model, job.record, job.corpus
+def announce(job: Job, hardware: Hardware, resumed: bool) -> None:
+    settings = job.settings
+    model = settings.model
+    corpus = job.corpus
     if settings.val_tokens < len(corpus.val) - 1:
         notice(f"validation scores the first {settings.val_tokens:,} held-out tokens only")
     budget = f"{settings.steps:,} steps"
-    step = step_seconds(model, record["step_tokens"] / settings.ranks, hardware)
+    step = step_seconds(model, job.record["step_tokens"] / settings.ranks, hardware)
     seconds = START_SECONDS + settings.steps * step
     if settings.minutes:
         budget = f"{settings.minutes:g} min"
         seconds = min(seconds, 60 * settings.minutes)
-    seconds *= 1 - job.schedule.progress
-    unit = next((name for name in UNITS if seconds >= 1.5 * UNITS[name]), "seconds")
+    left = timedelta(seconds=round(seconds * (1 - job.schedule.progress)))
     rates = f"lr {settings.lr:.2g}, weight decay {settings.weight_decay:.2g}"
     notice(
         f"text:  {corpus.size:,} bytes; {len(corpus.train):,} tokens to train on and "
         f"{len(corpus.val) - 1:,} to score; vocabulary {model.vocab:,}\n"
         f"model: {model.layers} layers x {model.width}, {model.heads} heads, {model.attention} "
-        f"attention, context {model.context:,}; {record['parameters']:,} parameters\n"
+        f"attention, context {model.context:,}; {job.record['parameters']:,} parameters\n"
         f"plan:  {budget}, batch {settings.batch}, {'your optimizer' if job.optimizer else rates}, "
         f"dropout {model.dropout:g}, BPE dropout {settings.bpe_dropout:g}\n"
-        f"aids:  {'; '.join(record['aids']) or 'none'}\n"
-        f"time:  about {seconds / UNITS[unit]:,.0f} {unit}, in {settings.precision}"
-        f"{', compiled' * bool(settings.compile)}, on {settings.ranks} x {hardware.name}"
+        f"aids:  {'; '.join(job.record['aids']) or 'none'}\n"
+        f"time:  about {left}, in {settings.precision}"
+        f"{', compiled' if settings.compile else ''}, on {settings.ranks} x {hardware.name}"
     )
-    if request.resumed:
+    if resumed:
         rate = f"learning rate {settings.lr * job.schedule.rate():.2g}"
         notice(f"resuming at step {job.schedule.step}, {'the end' if job.schedule.done else rate}")
 
 
-def conclude(job: Job, wandb: list[Any]) -> None:
-    run, settings, steps = job.run, job.settings, job.schedule.step
+def conclude(job: Job, wandb: list) -> None:
+    run = job.run
+    settings = job.settings
+    steps = job.schedule.step
     if settings.minutes and steps >= settings.steps:
-        notice(
-            "ended early: more epochs on so little text would only overfit; --steps goes further"
-        )
-    metrics, best = run.metrics(), read_metadata(run.find("best"))
+        notice("ended early: more epochs of this text would only overfit; --steps goes further")
+    metrics = run.metrics()
+    best = read_metadata(run.find("best"))
     speed = statistics.median(line["tokens_per_second"] for line in metrics if "loss" in line)
     summary = {
         "parameters": job.record["parameters"],
@@ -76,9 +78,11 @@ def conclude(job: Job, wandb: list[Any]) -> None:
         summary["mfu"] = speed * flops_per_token(settings.model) / peak
     lm = Sampler(open_model(str(run.folder), network=run.network), Loading(device=str(job.device)))
     if settings.lines:
-        sample = "\n".join(lm.generate(samples=10, tokens=40, seed=settings.seed))
+        sample = "\n".join(
+            lm.generate(samples=SAMPLE_ITEMS, tokens=SAMPLE_TOKENS, seed=settings.seed)
+        )
     else:
-        sample = lm.generate(tokens=80, seed=settings.seed, ignore_end=True)
+        sample = lm.generate(tokens=SAMPLE_TOKENS, seed=settings.seed, ignore_end=True)
     write(run.folder / "sample.txt", sample.encode())
     plot_loss(metrics, summary["scored_on"], run.folder / "loss.png")
     write(run.folder / "summary.json", json.dumps(summary, indent=1).encode())
@@ -86,10 +90,10 @@ def conclude(job: Job, wandb: list[Any]) -> None:
         logger.log_text("sample", ["text"], [[sample]], step=steps)
 
 
-def plot_loss(metrics: list[dict[str, Any]], scored: str, path: Path) -> None:
+def plot_loss(metrics: list[dict], scored: str, path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
-    figure = Figure((7, 4.5))
+    figure = Figure()
     axes = figure.subplots()
     for key, name, style in (("loss", "batches", "-"), ("val_loss", scored, "o-")):
         curve = {line["step"]: line[key] for line in metrics if key in line}

@@ -1,27 +1,39 @@
 """How far a run has come, by steps or by the clock, and the learning rate that follows."""
 
 import time
-from typing import Any
 
+from common.messages import HeedError
 from configs.settings import Settings
 
 DECAY = 0.95  # the share of the run over which the rate falls to zero
-CLOSING_SECONDS = 1.0  # the sample, the plot and the interpreter's exit
+# After its last validation a run saves, reloads its best weights, samples, plots and exits.
+CLOSING_SECONDS = 1.0
+CLOSING_PARAMETERS = 1.5e7  # each this many add a second
 
 
 class Schedule:
-    def __init__(self, settings: Settings, saved: dict[str, Any], began: float) -> None:
+    def __init__(self, settings: Settings, saved: dict, began: float, parameters: int) -> None:
         self.settings = settings
         self.step: int = saved.get("step", 0)
-        self.trained: float = saved.get("trained", 0.0)  # seconds, less start-up and compiling
-        self.origin = began - saved.get("seconds", 0.0)
-        self.seconds = self.now()  # at the last step, counted over every command
+        self.trained = saved.get("trained", 0.0)  # seconds, less start-up and compiling
+        self.seconds = saved.get("seconds", 0.0)  # at the last step, counted over every command
+        self.origin = began - self.seconds
+        self.closing = CLOSING_SECONDS + parameters / CLOSING_PARAMETERS
         self.warm = False  # a command's first step warms up or compiles
-        self.saving = 0.0  # seconds that a checkpoint takes
         self.signal = 0  # the one that stops the run
         # A clock that ran out stays so, unless the run is given another budget.
         timed_out = settings.minutes and saved.get("timed_out") == settings.minutes
         self.progress = 1.0 if timed_out else self.measure()
+
+    def refuse_spent(self, before: dict) -> None:
+        """A resumed run's new budget counts from its very start. `before` holds its old one."""
+        for name, spent in {"steps": self.step - 1, "minutes": self.seconds / 60}.items():
+            budget = getattr(self.settings, name)
+            if budget not in (None, before.get(name)) and budget <= spent:
+                raise HeedError(
+                    f"this run is at step {self.step} after {self.seconds / 60:.1f} minutes, "
+                    f"and --{name} counts all of it; give more to extend it"
+                )
 
     def now(self) -> float:
         return time.monotonic() - self.origin
@@ -29,6 +41,9 @@ class Schedule:
     @property
     def done(self) -> bool:
         return self.progress >= 1
+
+    def every(self, steps: int | None) -> bool:
+        return steps is not None and self.step % steps == 0
 
     def advance(self) -> None:
         """All time between steps counts, so it does not matter where the host waits for a GPU."""
@@ -47,15 +62,16 @@ class Schedule:
             return by_steps
         # The last validation is a forward pass, about a third of training on as many tokens.
         validation_steps = settings.val_tokens / (settings.batch * settings.model.context) / 3
-        closing = (validation_steps + 0.5) * self.trained / self.step + self.saving
-        left = 60 * settings.minutes - self.seconds - closing - CLOSING_SECONDS
+        step_seconds = self.trained / max(1, self.step - 1)
+        closing = self.closing + (validation_steps + 0.5) * step_seconds
+        left = 60 * settings.minutes - self.now() - closing
         return max(by_steps, self.trained / (self.trained + left)) if left > 0 else 1.0
 
     def rate(self) -> float:
         """As a share of the first learning rate."""
         return min(1.0, max(0.0, 1 - self.progress) / DECAY)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict:
         timed_out = self.done and self.step < self.settings.steps and self.settings.minutes
         clock = {"trained": self.trained, "seconds": self.now(), "timed_out": timed_out}
         return clock | {"step": self.step}

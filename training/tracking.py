@@ -1,10 +1,10 @@
 """Weights & Biases. Without --wandb it is never imported."""
 
-import dataclasses
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 
 from lightning.pytorch.loggers import WandbLogger
 
@@ -39,7 +39,7 @@ def tracking(job: Job) -> Iterator[list[WandbLogger]]:
     project = os.environ.get("WANDB_PROJECT", "heed")
     logger = WandbLogger(folder.name, folder, id=identity.read_text("utf-8"), project=project)
     try:
-        logger.experiment.config.update(dataclasses.asdict(job.settings), allow_val_change=True)
+        logger.experiment.config.update(asdict(job.settings), allow_val_change=True)
     except wandb.Error as error:
         raise HeedError(f"cannot reach W&B ({first_line(error)}); try WANDB_MODE=offline") from None
     with logger.experiment:

@@ -8,9 +8,8 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import environments
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -40,28 +39,32 @@ class DataParallel(DDPStrategy):
     def setup_distributed(self) -> None:
         """Rank 0 has read the run, and its plan holds whatever another node's hardware suggests."""
         super().setup_distributed()
-        job: Any = getattr(self.lightning_module, "job")  # noqa: B009
-        job.schedule, job.state = self.broadcast((job.schedule, job.state))
+        job = vars(self.lightning_module)["job"]
+        for name in "settings", "schedule", "state", "record":
+            setattr(job, name, self.broadcast(getattr(job, name)))
         tokens = job.corpus.record["corpus"], job.corpus.tokenizer.digest
         if not self.reduce_boolean_decision(self.broadcast(tokens) == tokens):
             raise HeedError("the nodes prepared different tokens; give them the same sources")
 
 
+# Without a launcher, one process is one process, whatever SLURM's variables say.
+ENVIRONMENTS: Any = {
+    "": environments.LightningEnvironment,
+    "torchrun": environments.TorchElasticEnvironment,
+    "srun": lambda: Srun(auto_requeue=False),  # a requeue would save in mid-step
+}
+
+
 def strategy_for(job: Job) -> Strategy:
-    device, count = job.device, job.settings.devices
+    devices = [job.device] * job.settings.devices
+    if str(job.device) == "cuda":  # under `srun --gpus-per-task 1`, each task sees only its own
+        devices = [torch.device("cuda", n % torch.cuda.device_count()) for n in range(len(devices))]
     if job.settings.ranks == 1:
-        return SingleDeviceStrategy(torch.device("cuda:0") if str(device) == "cuda" else device)
+        return SingleDeviceStrategy(devices[0])
     if LAUNCHED.is_set():  # Lightning would wait for ranks that have exited
         raise HeedError("a process can train on several devices only once; use `heed train`")
     LAUNCHED.set()
-    environment: Any = environments.LightningEnvironment()
-    if launched := launcher():  # SLURM's requeue would save in mid-step
-        srun = launched.name == "srun"
-        environment = Srun(auto_requeue=False) if srun else environments.TorchElasticEnvironment()
-    devices = [device] * count
-    if str(device) == "cuda":  # under `srun --gpus-per-task 1`, each task sees only its own
-        devices = [torch.device("cuda", n % torch.cuda.device_count()) for n in range(count)]
-    return DataParallel(parallel_devices=devices, cluster_environment=environment)
+    return DataParallel(parallel_devices=devices)
 
 
 def hush(restore: ExitStack) -> None:
@@ -73,28 +76,26 @@ def hush(restore: ExitStack) -> None:
         logger.setLevel(logging.ERROR)
 
 
-def fit(module: Any, callbacks: list[Callback], loggers: list[Logger]) -> None:
+def fit(module: Any, callbacks: list, loggers: list) -> None:
     """Train until the budget is spent. A signal saves, then raises; only rank 0 returns."""
     job = module.job
     with ExitStack() as restore:
         hush(restore)
-        strategy = strategy_for(job)
-        cards = [job.device.index or 0] if job.device.type == "cuda" else []  # touch no other
-        restore.enter_context(torch.random.fork_rng(cards if job.settings.ranks == 1 else []))
-        if cards:
-            restore.callback(
-                torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
-            )
+        cards = []  # starting any other card would cost memory, or fail with an old driver
+        if job.device.type == "cuda":
+            before = torch.get_float32_matmul_precision()
+            restore.callback(torch.set_float32_matmul_precision, before)
             torch.set_float32_matmul_precision("high")  # TF32
-        # One process is one process, whatever SLURM's variables say.
-        alone: Any = environments.LightningEnvironment() if job.settings.ranks == 1 else None
+            if job.settings.ranks == 1:
+                cards.append(job.device.index or 0)
+        restore.enter_context(torch.random.fork_rng(cards))
         trainer = Trainer(
             accelerator=job.device.type,
-            strategy=strategy,
-            plugins=alone,
+            strategy=strategy_for(job),
+            plugins=ENVIRONMENTS[launcher().name](),
             num_nodes=job.settings.nodes,
             # The Recorder goes last, to see if another callback stops the run.
-            callbacks=[Clock(job, restore), *callbacks, Recorder(job, restore)],
+            callbacks=[Clock(restore), *callbacks, Recorder(restore)],
             logger=loggers,
             max_epochs=-1,  # one endless epoch, which the Clock ends
             check_val_every_n_epoch=None,

@@ -92,6 +92,7 @@ def test_scores_of_different_texts_are_never_ranked_together(fake, cli):
     assert not cli("compare", runs[0], runs[3], whole).err
 
 
+@pytest.mark.slow
 def test_real_runs_of_all_formats_agree_with_their_summaries(run):
     runs = [run, ROOT / "tests/format-1/run", ROOT / "tests/format-2/run"]
     for folder, row in zip(runs, heed.compare(runs), strict=True):
@@ -101,6 +102,7 @@ def test_real_runs_of_all_formats_agree_with_their_summaries(run):
             assert row[name] == pytest.approx(summary[name])
 
 
+@pytest.mark.slow
 def test_runs_with_no_score_come_last(fake, tmp_path, cli):
     (tmp_path / "waiting").mkdir()
     write_record(tmp_path / "waiting", {"settings": {"model.width": 32}})
@@ -113,6 +115,7 @@ def test_runs_with_no_score_come_last(fake, tmp_path, cli):
         cli("compare", runs[0], "--out", tmp_path / "b.png")
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_table_and_the_picture(fake, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = [fake(r"_$x^$", 2).name, fake("b", 3, sources=("\x1b[2J\n.txt",), held_out="b").name]
@@ -128,6 +131,7 @@ def test_a_picture_does_not_replace_a_runs_own(tmp_path, cli):
             cli("compare", run, "--out", run / name)
 
 
+@pytest.mark.slow
 def test_comparing_imports_nothing_heavy(fake):
     code = "import sys, heed; heed.dispatch(sys.argv[1:]); "
     code += "assert not {'torch', 'matplotlib', 'numpy'} & set(sys.modules)"

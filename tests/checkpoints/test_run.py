@@ -13,6 +13,8 @@ from heed import HeedError
 from model.gpt import FeedForward
 from tests.support import ROOT, TINY, logged
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def copy(run, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 import heed
 from configs.commands import sample_flags
-from configs.resolve import read_request
+from configs.resolve import Request
 from configs.settings import ModelConfig
 from configs.stored import read_config
 from heed import HeedError
@@ -50,7 +50,7 @@ def test_flags_override_a_file(tmp_path):
     file.write_bytes(
         "\ufefflr: 6e-4\r\nsteps: 5\r\nmodel: {layers: 3, attention: window, window: 8}".encode()
     )
-    request = read_request({"minutes": 1.0, "model.attention": "linear"}, str(file), None)
+    request = Request({"minutes": 1.0, "model.attention": "linear"}, file)
     assert request.choices == {
         "lr": 6e-4,
         "minutes": 1.0,
@@ -74,6 +74,7 @@ def test_a_mistake_in_a_file_is_named(content, message, tmp_path):
         read_config(str(tmp_path / "mine.yaml"))
 
 
+@pytest.mark.slow
 def test_python_takes_a_model_config_numpy_integers_and_lists_of_paths(book, tmp_path):
     shape = ModelConfig(layers=1, width=16, heads=2, context=16, attention="sparse")
     lm = heed.train([book], out=tmp_path, model=shape, steps=np.int64(2), lr=np.float32(0.5))

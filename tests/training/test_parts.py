@@ -17,6 +17,8 @@ from checkpoints.run import Run
 from heed import HeedError
 from tests.support import TINY, logged, same_weights
 
+pytestmark = pytest.mark.slow
+
 
 class Capped(heed.GPT):
     """Logits within 0.01 of zero can hardly beat guessing."""

@@ -20,6 +20,9 @@ from configs.stored import PRESETS, read_config, read_record
 from heed import HeedError
 from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
 from training.claim import claim
+from training.schedule import DECAY
+
+pytestmark = pytest.mark.slow
 
 
 def test_training_learns(run):
@@ -80,7 +83,8 @@ def test_a_job_script_can_always_pass_resume(book, tmp_path, cli):
     assert "resuming at step 0" in cli(*command).err
     assert "resuming at step 12, the end" in cli(*command).err
     assert max(logged(tmp_path, "loss")) == 12
-    assert "learning rate 0.024" in cli(*command, "--steps", 24).err
+    halfway = Run(tmp_path).settings().lr * 0.5 / DECAY
+    assert f"learning rate {halfway:.2g}" in cli(*command, "--steps", 24).err
     assert list(logged(tmp_path, "val_loss"))[-1] == 24
 
 
@@ -188,7 +192,7 @@ def test_nothing_is_overwritten(run, book, tmp_path):
 
 
 def test_two_commands_cannot_write_one_run(book, tmp_path):
-    with claim(tmp_path, Request({}, {})), pytest.raises(HeedError, match="another command"):
+    with claim(Request({}, out=tmp_path)), pytest.raises(HeedError, match="another command"):
         heed.train(book, out=tmp_path, **TINY)
 
 
