@@ -10,7 +10,7 @@ from common.messages import HeedError, notice, progress_bar
 from inspection.scoring import total_nats
 from model.attention import Attention
 from model.config import ModelConfig
-from model.formula import causal_mask, textbook
+from model.formula import by_formula, causal_mask
 from model.gpt import GPT, evaluating
 from model.kernels import causal_attention
 
@@ -46,13 +46,6 @@ def watch(
 
     with evaluating(model):
         return model(ids.to(model.device), attend=attend, last_only=last_only), layers
-
-
-def by_formula(config: ModelConfig, vectors: list) -> tuple[Tensor, Tensor]:
-    """A layer's output, and the weights [batch, head, query, key] that no fast kernel forms."""
-    query, key, value = vectors
-    mask = causal_mask(config, query.size(2), query.device)
-    return textbook(config, query, key, value, mask)
 
 
 def probes(config: ModelConfig, counts: Tensor, text: Tensor | list) -> list[Tensor]:

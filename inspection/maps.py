@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.messages import HeedError
-from inspection.heads import Head, by_formula, watch
+from inspection.heads import Head, watch
 from inspection.labels import Pieces
-from model.formula import causal_mask
+from model.formula import by_formula, causal_mask
 
 if TYPE_CHECKING:
     from language_model import LanguageModel

@@ -2,22 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from data.batches import cuts, padded
-from model.cache import Cache
 from model.gpt import GPT, evaluating
 from model.kernels import Attend
 from tuning.training import best_kernel
 
 MOST_LOGITS = 2**26  # from one pass: 256 MB
 CPU_LOGITS = 2**22  # a CPU is quickest on logits that fit its cache
+ACTIVATIONS = 16  # numbers that a block holds for a token, in multiples of the width
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Score:
 
 def score(model: GPT, tokens: np.ndarray, size: int, opening: int | None = None) -> Score:
     """Score each token after the first, in consecutive windows. They stand for `size` bytes."""
-    total, count = total_nats(model, tokens, opening=opening), len(tokens) - 1
+    total = total_nats(model, tokens, opening=opening)
+    count = len(tokens) - 1
     return Score(total / size / math.log(2), total / count, count, size)
 
 
@@ -42,34 +43,32 @@ def total_nats(
     share: slice = slice(None),
 ) -> float:
     """With --lines, each item begins with `opening` and is scored alone."""
-    config, edges = model.config, cuts(tokens, model.config.context, opening)
+    config = model.config
+    edges = cuts(tokens, config.context, opening)
     rows = [tokens[start : end + 1] for start, end in itertools.pairwise(edges)][share]
-    logits = CPU_LOGITS if model.device.type == "cpu" else MOST_LOGITS
-    count = 1 + logits // max(config.vocab, 16 * config.width) // np.diff(edges).max()
+    room = CPU_LOGITS if model.device.type == "cpu" else MOST_LOGITS
+    per_token = max(config.vocab, ACTIVATIONS * config.width)
+    count = 1 + room // per_token // np.diff(edges).max()
+    size = MOST_LOGITS // config.vocab  # tokens whose logits are held at once
     total = 0.0
     with evaluating(model):
         for first in range(0, len(rows), count):
             batch = padded(rows[first : first + count])
             inputs, targets = (torch.from_numpy(ids).to(model.device) for ids in batch)
-            for part, columns in logits_in_parts(model, inputs, attend):
-                wanted = targets[:, columns].flatten()
-                total += F.cross_entropy(part.flatten(0, 1).float(), wanted, reduction="sum").item()
+            parts = logits_in_parts(model, inputs, attend or best_kernel(model, inputs), size)
+            for logits, wanted in zip(parts, targets.split(size, 1), strict=True):
+                logits = logits.flatten(0, 1).float()
+                total += F.cross_entropy(logits, wanted.flatten(), reduction="sum").item()
     return total
 
 
-def logits_in_parts(
-    model: GPT, inputs: Tensor, attend: Attend | None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Logits and their positions. A window too long for one pass goes through the cache."""
-    positions = torch.arange(inputs.size(1), device=model.device)
-    parts = positions.split(max(2, MOST_LOGITS // model.config.vocab))
-    if attend or len(parts) == 1:
-        yield model(inputs, attend=attend or best_kernel(model, inputs)), positions
-        return
-    like = model.embedding.weight
-    if torch.is_autocast_enabled(model.device.type):
-        like = like.new_empty(0, dtype=torch.get_autocast_dtype(model.device.type))
-    cache = Cache(model.config, 1, len(positions), like)
-    for part in parts:
-        attend = cache.open(part[None], restart=part is parts[0])
-        yield model(inputs[:, part], part[None], attend), part
+def logits_in_parts(model: GPT, inputs: Tensor, attend: Attend, size: int) -> Iterable:
+    """For a long window, the blocks run once, and the head on `size` tokens at a time."""
+    if inputs.size(1) > size:
+        outputs = []
+        with model.blocks[-1].register_forward_hook(lambda _, __, x: outputs.append(x)):
+            last = model(inputs, attend=attend, last_only=True)
+        head = nn.Sequential(model.norm, model.head)
+        if torch.equal(head(outputs[-1][:, -1:]), last):  # a user's network may do more
+            return map(head, outputs[-1].split(size, 1))
+    return model(inputs, attend=attend).split(size, 1)

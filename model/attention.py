@@ -12,7 +12,8 @@ from model.positions import Rope, rope_table, rotate
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int = 0) -> None:
         super().__init__()
-        self.config, self.layer = config, layer
+        self.config = config
+        self.layer = layer
         self.sizes = [
             config.heads * config.key_dim,
             config.kv_heads * config.key_dim,
@@ -35,20 +36,22 @@ class Attention(nn.Module):
         mask: Tensor | None = None,
     ) -> Tensor:
         """[batch, tokens, width] to the same. `causal` and `mask` are for studying it alone."""
-        config, (batch, length, _) = self.config, x.shape
+        config = self.config
+        batch, length, _ = x.shape
         query, key, value = self.query_key_value(x).split_with_sizes(self.sizes, dim=-1)
         query = query.view(batch, length, config.heads, -1)
         key = key.view(batch, length, config.kv_heads, -1)
         value = value.view(batch, length, config.kv_heads, -1)
-        if config.qk_norm:  # in x's precision, which under autocast is the higher one
+        if config.qk_norm:  # under autocast x is fp32, and the norms are computed in that
             query = self.query_norm(query.type_as(x)).type_as(value)
             key = self.key_norm(key.type_as(x)).type_as(value)
         if config.positions == "rope":
-            if rope is None:
+            if rope is None:  # the layer is used alone
                 positions = torch.arange(length, device=x.device)[None]
                 rope = rope_table(positions, config.key_dim, config.rope_base)
-            query, key = rotate(query, rope), rotate(key, rope)
-        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+            query = rotate(query, rope)
+            key = rotate(key, rope)
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
 
         if attend is not None:  # [batch, heads, tokens, size] from here
             heads = attend(self.layer, query, key, value)
@@ -56,7 +59,9 @@ class Attention(nn.Module):
             heads = causal_attention(config, query, key, value)
         else:
             seen = causal_mask(config, length, x.device)
-            seen = seen if causal else seen | seen.T
-            seen = seen if mask is None else seen.logical_and(mask)
+            if not causal:
+                seen = seen | seen.T
+            if mask is not None:
+                seen = seen.logical_and(mask)
             heads, _ = textbook(config, query, key, value, seen)
-        return self.output(heads.transpose(1, 2).reshape(batch, length, -1))
+        return self.output(heads.transpose(1, 2).flatten(2))

@@ -1,6 +1,11 @@
-"""What a model remembers between decoding steps. It is allocated once and never changes shape."""
+"""The KV cache: what a model remembers between decoding steps. It is allocated once.
+
+A key and its value are stored in a slot. With full attention the slot is the token's position;
+other variants reuse the slots of keys that have gone out of view.
+"""
 
 import copy
+from itertools import accumulate, chain
 from typing import Self
 
 import torch
@@ -8,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.config import ModelConfig
-from model.kernels import Attend, causal_attention, chunked_linear, fused
+from model.kernels import Attend, causal_attention, chunked_linear
 from model.visibility import visible
 
-EMPTY = 2**30  # the position of a slot that holds nothing: in every query's future
+EMPTY = 2**30  # the position given to an empty slot: it is in the future, so no query sees it
 
 
 class Cache:
@@ -19,106 +24,88 @@ class Cache:
 
     def __init__(self, config: ModelConfig, rows: int, length: int, like: Tensor) -> None:
         self.config = config
-        # How many slots a text has filled by each position.
-        self.filled = (config.variant.slot(config, torch.arange(length)).cummax(0)[0] + 1).tolist()
-        slots = self.filled[-1] if config.variant.softmax else 0
-        self.held = torch.full((slots, rows), EMPTY, device=like.device)  # each slot's position
-        self.heads = torch.arange(config.kv_heads, device=like.device)[:, None]
-
-        def zeros(*shape: int, dtype: torch.dtype = like.dtype) -> Tensor:
-            return like.new_zeros(rows, config.kv_heads, *shape, dtype=dtype)
-
+        # For each position: its slot, and the highest slot that is in use by then.
+        self.slots = config.variant.slot(config, torch.arange(length)).tolist()
+        self.highest = list(accumulate(self.slots, max))
+        if config.variant.softmax:
+            size = self.highest[-1] + 1
+            shapes = [(size, config.key_dim), (size, config.value_dim)]
+        else:
+            size = 0
+            shapes = [(config.key_dim, config.value_dim + 1)]
+            like = like.new_empty(0).float()
         self.layers = [
-            [zeros(slots, config.key_dim), zeros(slots, config.value_dim)]
-            if config.variant.softmax
-            else [zeros(config.key_dim, config.value_dim + 1, dtype=torch.float32)]
+            [like.new_zeros(rows, config.kv_heads, *shape) for shape in shapes]
             for _ in range(config.layers)
         ]
+        self.held = torch.full((size, rows), EMPTY, device=like.device)  # each slot's position
+        self.heads = torch.arange(config.kv_heads, device=like.device)[:, None]
 
-    def open(self, positions: Tensor, restart: bool = False) -> Attend:
-        """Admit the tokens at `positions` [rows, tokens], and return the attention for their pass.
-
-        With `restart`, they begin a new text. Several tokens at once must align across rows.
-        """
+    def open_prompt(self, length: int) -> Attend:
+        """Begin a new text. Returns the attention for its first `length` tokens."""
         if not self.config.variant.softmax:
-            return self.open_sums(restart)
-        if restart:
-            self.held.fill_(EMPTY)
-        if positions.size(1) == 1:
-            return self.open_step(positions)
-        return self.open_chunk(positions[0], restart)
+            for (sums,) in self.layers:
+                sums.zero_()
+            return self.attend_to_sums
+        # Of the positions that share a slot, the last one keeps it.
+        owners = {slot: position for position, slot in enumerate(self.slots[:length])}
+        slots, kept = self.held.new_tensor(list(owners.items())).T
+        self.held.fill_(EMPTY)
+        self.held[slots] = kept[:, None]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = self.layers[layer]
+            keys.index_copy_(2, slots, key.index_select(2, kept))
+            values.index_copy_(2, slots, value.index_select(2, kept))
+            return causal_attention(self.config, query, key, value)
+
+        return attend
 
     def open_step(self, positions: Tensor) -> Attend:
-        """One token a row: store its key and value, then read every slot that is in view."""
-        config, (used, count) = self.config, self.held.shape
-        positions = positions.reshape(count, 1, 1)
-        rows = torch.arange(count, device=positions.device).view(count, 1, 1)
+        """The attention for one more token of each text, at `positions` [rows, 1]."""
+        config = self.config
+        if not config.variant.softmax:
+            return self.attend_to_sums
+        used, batch = self.held.shape
+        positions = positions[:, None]
+        rows = torch.arange(batch, device=positions.device).view(batch, 1, 1)
         slots = config.variant.slot(config, positions)
+        place = rows, self.heads, slots
         self.held.index_put_((slots, rows), positions)
-        seen = visible(config, positions.view(count, 1), self.held.T)
-        # As numbers to add to the scores, or the kernel would make these anew for each layer.
-        bias = self.layers[0][0].new_full((count, used), -torch.inf).masked_fill_(seen, 0)
-        place, bias = (rows, self.heads, slots), bias.view(count, 1, 1, used)
+        seen = visible(config, positions, self.held.T[:, None])[:, None]
+        # The mask as numbers to add to the scores, so that it is not converted in each layer.
+        bias = self.layers[0][0].new_full(seen.shape, -torch.inf)
+        bias.masked_fill_(seen, 0)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, values = self.layers[layer]
             keys = keys.index_put_(place, key).narrow(2, 0, used)
             values = values.index_put_(place, value).narrow(2, 0, used)
-            # Heads that share keys go in as several queries of one head, so nothing is copied.
-            grouped = query.reshape(count, config.kv_heads, -1, config.key_dim)
-            return self.read(grouped, keys, values, bias).reshape(count, config.heads, 1, -1)
+            # Heads that share keys go in as several queries of one head, so no key is copied.
+            grouped = query.reshape(batch, config.kv_heads, -1, config.key_dim)
+            output = F.scaled_dot_product_attention(grouped, keys, values, bias)
+            return output.reshape(batch, config.heads, 1, -1)
 
         return attend
 
-    def read(self, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(query, keys, values, bias)
-
-    def open_chunk(self, positions: Tensor, restart: bool) -> Attend:
-        """Several tokens: read first, since storing them may evict keys that the earliest need."""
-        config = self.config
-        if not restart:
-            used = self.filled[int(positions[0]) - 1]
-            mask = visible(config, positions[:, None], torch.cat([self.held[:used, 0], positions]))
-        slots = config.variant.slot(config, positions)
-        # Of the tokens that share a slot, the last one keeps it.
-        latest = torch.zeros(len(self.held), device=positions.device)  # MPS reduces no int64
-        latest = latest.scatter_reduce(0, slots, positions.float(), "amax").long()
-        self.held[slots] = latest[slots, None]
-        kept = latest[slots] - positions[0]
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = self.layers[layer]
-            if restart:
-                output = causal_attention(config, query, key, value)
-            else:
-                all_keys = torch.cat([keys[:, :, :used], key], 2)
-                output = fused(query, all_keys, torch.cat([values[:, :, :used], value], 2), mask)
-            keys.index_copy_(2, slots, key.index_select(2, kept))
-            values.index_copy_(2, slots, value.index_select(2, kept))
-            return output
-
-        return attend
-
-    def open_sums(self, restart: bool) -> Attend:
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            (sums,) = self.layers[layer]
-            output, updated = chunked_linear(query, key, value, None if restart else sums)
-            sums.copy_(updated)
-            return output
-
-        return attend
+    def attend_to_sums(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        (sums,) = self.layers[layer]
+        output, updated = chunked_linear(query, key, value, sums)
+        sums.copy_(updated)
+        return output
 
     @property
     def tensors(self) -> list[Tensor]:
         """All that is remembered, each with a row for each text."""
-        return [self.held.T, *(tensor for layer in self.layers for tensor in layer)]
+        return [self.held.T, *chain(*self.layers)]
 
-    def view(self, held: Tensor, layers: list[list[Tensor]]) -> Self:
+    def view(self, held: Tensor, layers: list) -> Self:
         other = copy.copy(self)
-        other.held, other.layers = held, layers
+        other.held = held
+        other.layers = layers
         return other
 
     def row(self, index: int) -> Self:
         """One text's part of the cache, sharing its memory."""
-        rows = slice(index, index + 1)
-        return self.view(self.held[:, rows], [[x[rows] for x in layer] for layer in self.layers])
+        layers = [[x[index, None] for x in layer] for layer in self.layers]
+        return self.view(self.held[:, index, None], layers)

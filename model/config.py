@@ -7,6 +7,8 @@ from common.messages import HeedError
 from common.options import option
 from model.visibility import VARIANTS, Variant
 
+WIDE = 256  # from this width up, the feed-forward layer is as large as Llama's
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -49,11 +51,14 @@ class ModelConfig:
                 "change one, or set --model.key_dim"
             )
         key_dim = self.key_dim or self.width // self.heads
+        feed_forward = 2 * self.width
+        if self.width >= WIDE:
+            feed_forward = 32 * round(self.width / 12)  # Llama's 8/3 of the width, in steps of 32
         defaults = self.variant.settings(self.context) | {
             "kv_heads": self.heads,
             "key_dim": key_dim,
             "value_dim": key_dim,
-            "feed_forward": 2 * self.width if self.width < 256 else 32 * round(self.width / 12),
+            "feed_forward": feed_forward,
         }
         for name, value in defaults.items():
             if getattr(self, name) is None:

@@ -1,9 +1,10 @@
-"""Attention as the textbook writes it. Inspection uses it, and every fast path is tested on it.
+"""Attention as the textbook writes it. Inspection uses it; fast paths are tested against it.
 
 Queries, keys and values are [..., heads, tokens, size]. A mask is 1 where a query may look.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,8 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """softmax(Q K^T / sqrt(d)) V, and its weights. Keys may come from another sequence."""
-    key, value = per_query_head(key, query), per_query_head(value, query)
+    key = per_query_head(key, query)
+    value = per_query_head(value, query)
     scores = query @ key.mT / math.sqrt(query.size(-1))  # [..., queries, keys]
     if mask is not None:
         scores = scores.masked_fill(mask == 0, torch.finfo(scores.dtype).min)
@@ -31,11 +33,13 @@ def linear_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The same, with exp(q . k) replaced by positive(q) . positive(k)."""
-    key, value = per_query_head(key, query), per_query_head(value, query)
+    key = per_query_head(key, query)
+    value = per_query_head(value, query)
     scores = positive(query) @ positive(key).mT
     if mask is not None:
         scores = scores.masked_fill(mask == 0, 0)
-    weights = scores / scores.sum(dim=-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).tiny)
+    total = scores.sum(dim=-1, keepdim=True)
+    weights = scores / total.clamp(min=torch.finfo(total.dtype).tiny)
     return weights @ value, weights
 
 
@@ -55,6 +59,13 @@ def textbook(
 ) -> tuple[Tensor, Tensor]:
     formula = attention if config.variant.softmax else linear_attention
     return formula(query, key, value, mask)
+
+
+def by_formula(config: ModelConfig, vectors: Sequence) -> tuple[Tensor, Tensor]:
+    """A layer's output from its query, key and value, and the weights that no fast kernel forms."""
+    query, key, value = vectors
+    mask = causal_mask(config, query.size(2), query.device)
+    return textbook(config, query, key, value, mask)
 
 
 def causal_mask(config: ModelConfig, length: int, device: torch.device | None = None) -> Tensor:

@@ -45,7 +45,7 @@ class GPT(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        # Handed a weight, nn.Embedding skips its own random start, which is slow to load over.
+        # Given a weight, nn.Embedding skips its random initialisation, which slows loading.
         table = torch.zeros(config.vocab, config.width)
         self.embedding = nn.Embedding(config.vocab, config.width, _weight=table)
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
@@ -53,7 +53,7 @@ class GPT(nn.Module):
         self.head = nn.Linear(config.width, config.vocab, bias=False)
         if config.tied:
             self.head.weight = self.embedding.weight
-        if not self.embedding.weight.is_meta:  # which it is when a checkpoint is about to fill it
+        if not self.embedding.weight.is_meta:  # a checkpoint is loaded into meta tensors
             self.initialise()
 
     @torch.no_grad()
@@ -62,9 +62,11 @@ class GPT(nn.Module):
         for name, weight in self.named_parameters():
             if name.endswith(("output.weight", "down.weight", "head.weight")):
                 weight.zero_()
+            elif name == "embedding.weight":
+                weight.normal_()
             elif weight.ndim == 2:
-                weight.normal_(std=1 if name == "embedding.weight" else weight.size(1) ** -0.5)
-        if self.config.tied:  # a token's own logit is the width times this gain
+                weight.normal_(std=weight.size(1) ** -0.5)
+        if self.config.tied:  # or each token would give itself a logit as large as the width
             self.norm.weight.fill_(1 / self.config.width)
 
     def forward(
@@ -77,9 +79,10 @@ class GPT(nn.Module):
         """Token ids [batch, tokens] to logits [batch, tokens, vocab].
 
         Training, validation, decoding and inspection all come through here. To continue a text,
-        pass the new tokens' `positions`, and `cache.open(positions)` as `attend`.
+        pass the new tokens' `positions`, and `cache.open_step(positions)` as `attend`.
         """
-        config, rope = self.config, None
+        config = self.config
+        rope = None
         if positions is None:
             positions = torch.arange(ids.size(1), device=ids.device)[None]
         x = self.embedding(ids)  # [batch, tokens, width]
@@ -89,7 +92,9 @@ class GPT(nn.Module):
             rope = rope_table(positions, config.key_dim, config.rope_base)
         for block in self.blocks:
             x = block(x, rope, attend)
-        return self.head(self.norm(x[:, -1:] if last_only else x))
+        if last_only:
+            x = x[:, -1:]
+        return self.head(self.norm(x))
 
     @property
     def device(self) -> torch.device:
@@ -98,7 +103,7 @@ class GPT(nn.Module):
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients, for a while."""
+    """Turn off dropout and gradients, and afterwards restore each module's mode."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()

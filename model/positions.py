@@ -14,16 +14,19 @@ def angles(positions: Tensor, size: int, base: float) -> Tensor:
 
 def rope_table(positions: Tensor, size: int, base: float) -> Rope:
     angle = angles(positions, size, base)[:, :, None]
-    cos, sin = angle.cos(), angle.sin()
+    cos = angle.cos()
+    sin = angle.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
 def rotate(x: Tensor, rope: Rope) -> Tensor:
     """Rotate each pair (x[i], x[i + size / 2]) by its angle."""
     cos, sin = rope
-    return torch.addcmul(x * cos.type_as(x), x.roll(x.size(-1) // 2, -1), sin.type_as(x))
+    partner = x.roll(x.size(-1) // 2, -1)
+    return torch.addcmul(x * cos.type_as(x), partner, sin.type_as(x))  # x cos + partner sin
 
 
 def sinusoids(positions: Tensor, size: int, base: float) -> Tensor:
     angle = angles(positions, size, base)
-    return torch.stack([angle.sin(), angle.cos()], -1).flatten(-2)[..., :size]
+    pairs = torch.stack([angle.sin(), angle.cos()], -1)
+    return pairs.flatten(-2)[..., :size]

@@ -36,11 +36,11 @@ class Variant:
         return {}
 
     def sees(self, config: ModelConfig, query: Tensor, key: Tensor) -> Tensor | bool:
-        """Which of the keys up to the query are in view."""
+        """Which of the keys up to the query are in view. A plain True means all of them."""
         return True
 
     def slot(self, config: ModelConfig, key: Tensor) -> Tensor:
-        """Where the cache keeps a key. It may replace one that is out of view for good."""
+        """Where the cache keeps a key. It may replace one that no later query will see."""
         return key
 
     def reach(self, config: ModelConfig) -> int:
@@ -84,7 +84,7 @@ class Linear(Variant):
     softmax = False
 
     def reach(self, config: ModelConfig) -> int:
-        return 64 + config.key_dim
+        return 64 + config.key_dim  # a chunk of keys, and the sums of all before it
 
 
 VARIANTS = {"full": Variant(), "window": Window(), "sparse": Sparse(), "linear": Linear()}

@@ -19,7 +19,7 @@ class Continuation:
         seed = None if options.seed is None else f"{options.seed} {sample} {prompt.ids}"
         self.random = random.Random(seed)
         self.window = prompt.ids[-prompter.context :]  # what the model sees, from position 0
-        self.cached = False  # the cache holds all of the window but its newest token
+        self.cached = False  # whether the cache holds all of the window but its newest token
         self.tail = prompt.tail
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.ids: list[int] = []
@@ -42,12 +42,13 @@ class Continuation:
 
     def add(self, token: int) -> None:
         self.window.append(token)
-        self.cached = len(self.window) <= self.prompter.context
-        if not self.cached:  # keep the last half, and prefill that again
+        self.cached = self.options.cache
+        if len(self.window) > self.prompter.context:  # keep the last half, and prefill that again
+            self.cached = False
             del self.window[: -(self.prompter.context // 2)]
         tokenizer = self.prompter.tokenizer
         self.done |= token in tokenizer.ends and not self.options.ignore_end
-        if self.done:  # it only keeps step with the rest of its batch
+        if self.done:  # an ended text is still decoded, until its whole batch has ended
             return
         spelling = tokenizer.token_bytes(token).removeprefix(self.tail)
         if spelling or not self.tail:  # the prompt's own last token does not count

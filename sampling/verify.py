@@ -1,6 +1,5 @@
 """Is the cache right? Its logits must equal recomputed ones, up to rounding."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from common.messages import HeedError
 from model.cache import Cache
-from model.formula import causal_mask, textbook
+from model.formula import by_formula
 from model.gpt import GPT
 
 # For logits up to TYPICAL_LOGIT. Rounding is relative, so larger logits get more room.
@@ -60,31 +59,28 @@ def randomise(model: GPT, seed: int = 0) -> GPT:
 
 @torch.inference_mode()
 def check_model(model: GPT) -> float:
-    """Raise at the first position where the future leaks, or training's logits are not those of
-    the formula, which inspection uses, or of the cache."""
+    """Raise at the first position where another way to compute the logits differs from training."""
     config = model.config
     context = config.context
     ids = torch.randint(config.vocab, (1, context), generator=torch.Generator()).to(model.device)
-    whole = model(ids)[0]
+    trained = model(ids)[0]
+    formula = model(ids, attend=lambda _, *vectors: by_formula(config, vectors)[0])[0]
+    # One cache is filled token by token. The other holds a prompt of all the earlier tokens.
+    stepped, prompted = (Cache(config, 1, context, model.embedding.weight) for _ in range(2))
     comparison = Comparison("fp32", config.layers)
-
-    def compare(logits: Tensor, start: int, fault: str) -> None:
-        for position, row in enumerate(logits[0], start):
-            comparison.check(row, whole[position], f"{fault} position {position}")
-
-    for end in range(1, context):
-        changed = torch.cat([ids[:, :end], (ids[:, end:] + 1) % config.vocab], 1)
-        compare(model(changed)[:, end - 1 : end], end - 1, "the future leaks into")
-
-    mask = causal_mask(config, context, model.device)
-    formula = model(ids, attend=lambda _, q, k, v: textbook(config, q, k, v, mask)[0])
-    compare(formula, 0, "the textbook formula differs from the fast attention at")
-
-    # Token by token; a prompt and then tokens; and in chunks, as a long text is scored.
-    for prompt, size in ((1, 1), (context // 2, 1), (context // 2, 7)):
-        cache = Cache(config, 1, context, model.embedding.weight)
-        for start, end in itertools.pairwise([0, *range(prompt, context, size), context]):
-            positions = torch.arange(start, end, device=model.device)[None]
-            logits = model(ids[:, start:end], positions, cache.open(positions, start == 0))
-            compare(logits, start, "the cache differs at")
+    for position in range(context):
+        prefix = ids[:, : position + 1]
+        positions = ids.new_tensor([[position]])
+        steps = [
+            model(prefix[:, -1:], positions, cache.open_step(positions))[0, 0]
+            for cache in (stepped, prompted)
+        ]
+        without_future = model(prefix, attend=prompted.open_prompt(position + 1))
+        found = {
+            "the future leaks into": without_future[0, -1],
+            "the textbook formula differs from the fast attention at": formula[position],
+            "the cache differs at": torch.stack(steps),
+        }
+        for fault, logits in found.items():
+            comparison.check(logits, trained[position], f"{fault} position {position}")
     return comparison.difference

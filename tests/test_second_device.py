@@ -53,7 +53,7 @@ else:
 
     @pytest.mark.parametrize("variant", VARIANTS)
     def test_each_variant_scores_as_on_the_cpu(variant, book, tmp_path, monkeypatch):
-        """At a context that takes the blocked kernel, and in parts through the cache."""
+        """At a context that takes the blocked kernel, and with the logits in parts."""
         shape = VARIANTS[variant] | {"context": 160, "kv_heads": 2, "dropout": 0.1}
         shape |= {"positions": "sinusoidal"} if variant == "sparse" else {}
         lm = heed.train(book, out=tmp_path, **SMALL, model=shape)

@@ -17,9 +17,7 @@ from tests.support import VARIANTS
 
 class Capped(GPT):
     def forward(self, *arguments, **options):
-        logits = super().forward(*arguments, **options)
-        self.largest = max(getattr(self, "largest", 0), logits.numel())
-        return logits.tanh()
+        return super().forward(*arguments, **options).tanh()
 
 
 @torch.no_grad()
@@ -38,17 +36,19 @@ def test_eval_ablation_and_the_maps_score_a_subclasss_logits():
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("tokens", [13, 90])
+@pytest.mark.parametrize("network", [GPT, Capped])
 @torch.no_grad()
-def test_long_windows_are_scored_in_parts(variant, tokens, monkeypatch):
-    gpt = randomise(Capped(ModelConfig(context=40, **VARIANTS[variant])))
+def test_long_windows_are_scored_in_parts(variant, tokens, network, monkeypatch):
+    gpt = randomise(network(ModelConfig(context=40, **VARIANTS[variant])))
     ids = torch.randint(256, (121,))
-    whole, gpt.largest = plain_loss(gpt, ids.unfold(0, 41, 40)) * 120, 0
+    whole, sizes = plain_loss(gpt, ids.unfold(0, 41, 40)) * 120, []
+    gpt.head.register_forward_hook(lambda _, __, logits: sizes.append(logits.numel()))
     monkeypatch.setattr(inspection.scoring, "MOST_LOGITS", tokens * 256)
     monkeypatch.setattr(inspection.scoring, "CPU_LOGITS", tokens * 256)
     assert total_nats(gpt, ids.numpy()) == pytest.approx(whole, rel=1e-5)
     with torch.autocast("cpu", torch.bfloat16):
         assert total_nats(gpt, ids.numpy()) == pytest.approx(whole, rel=1e-2)
-    assert gpt.largest <= tokens * 256
+    assert network is Capped or max(sizes) <= tokens * 256
 
 
 def test_items_are_scored_one_by_one_and_their_padding_is_not():

@@ -12,18 +12,18 @@ from sampling.verify import randomise
 from tests.support import VARIANTS, random_config, random_lm
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 @torch.no_grad()
-def test_any_way_of_feeding_the_cache_gives_the_recomputed_logits(seed):
-    config, pick = random_config(seed, context=200), random.Random(seed).choice
+def test_a_prompt_and_then_steps_give_the_recomputed_logits(seed):
+    config = random_config(seed, context=200)
     gpt, ids = randomise(GPT(config)), torch.randint(256, (2, 200))
-    cache, at, logits = Cache(config, 2, 200, gpt.embedding.weight), 0, []
-    while at < 200:
-        positions = torch.arange(at, min(200, at + pick([1, 1, 1, 2, 9, 90]))).expand(2, -1)
-        attend = cache.open(positions, restart=at == 0)
-        logits.append(gpt(ids[:, positions[0]], positions, attend))
-        at += positions.size(1)
-    assert_close(torch.cat(logits, 1), gpt(ids), atol=1e-4, rtol=0)
+    cache, whole = Cache(config, 2, 200, gpt.embedding.weight), gpt(ids)
+    for length in (170, random.Random(seed).choice([1, 2, 9, 90])):  # the cache is used twice
+        logits = [gpt(ids[:, :length], attend=cache.open_prompt(length))]
+        for position in range(length, length + 30):
+            positions = torch.full((2, 1), position)
+            logits.append(gpt(ids[:, position, None], positions, cache.open_step(positions)))
+        assert_close(torch.cat(logits, 1), whole[:, : length + 30], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(16))
