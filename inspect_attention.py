@@ -11,7 +11,7 @@ from configs.settings import Inspecting, Loading
 from data.readers import read_utf8
 from inspection import tables
 from inspection.heads import find_head, uniform_scores
-from inspection.report import NUMBERS, PICTURES, Report, checked_path, save_numbers
+from inspection.report import PICTURES, Report, checked_path, save_numbers
 from language_model import LanguageModel
 
 PREVIEW = 24  # tokens of the reference text that are shown when the user gives none
@@ -34,36 +34,23 @@ def inspect_text(lm: LanguageModel, ids: list[int], options: Inspecting, out: Pa
         tables.show_reading(maps, head)
 
 
-def inspect_heads(lm: LanguageModel, out: Path | None) -> None:
-    if out:
-        return save_numbers(lm.heads(), out, lm.name, lm.step)
-    tables.show_heads(lm.heads(), uniform_scores(lm.model.config, lm.counts, lm.reference[0]))
-
-
-def inspect_ablation(lm: LanguageModel, text: str | None, generate: int, out: Path | None) -> None:
-    if out and out.suffix.lower() in PICTURES:
-        raise HeedError("--ablate saves only as .json or .npz")
-    loss, changes = lm.ablate(text, generate)
-    if out:
-        return save_numbers({"loss": loss, "changes": changes}, out, lm.name, lm.step)
-    tables.show_ablations(loss, changes)
-
-
 def inspect_history(lm: LanguageModel, out: Path | None) -> None:
     if not (history := lm.history()):
         raise HeedError("--history needs a run that has been validated: only training records it")
-    if not out:
-        return tables.show_history(history)
-    if out.suffix.lower() in NUMBERS:
-        return save_numbers(history.numbers(), out, lm.name, None)
-    from inspection.figures import history_plot, save_figure  # matplotlib is slow to import
+    tables.show_history(history)
+    if out and out.suffix.lower() in PICTURES:
+        from inspection.figures import history_plot, save_figure  # matplotlib is slow to import
 
-    save_figure(history_plot(history), out, lm.name, history.steps[-1])
+        save_figure(history_plot(history), out, lm.name, history.steps[-1])
+    elif out:
+        save_numbers(history.numbers(), out, lm.name, None)
 
 
 def main(run: str, options: Inspecting, loading: Loading) -> None:
     out = None if options.out is None else checked_path(options.out)
     suffix = out and out.suffix.lower()
+    if options.ablate and suffix in PICTURES:
+        raise HeedError("--ablate saves only as .json or .npz")
     text = options.text
     if options.file is not None:
         file = Path(options.file).expanduser()
@@ -77,8 +64,11 @@ def main(run: str, options: Inspecting, loading: Loading) -> None:
     if text is None and not options.history:
         notice(f"no TEXT given: using {lm.reference[1]}")
 
+    numbers: dict = {}
     if options.ablate:
-        inspect_ablation(lm, text, generate, out)
+        loss, changes = lm.ablate(text, generate)
+        tables.show_ablations(loss, changes)
+        numbers = {"loss": loss, "changes": changes}
     elif options.history and suffix != ".html":  # the page has the history in it
         inspect_history(lm, out)
     elif text is not None:
@@ -86,8 +76,11 @@ def main(run: str, options: Inspecting, loading: Loading) -> None:
     elif options.head or options.words or options.link or suffix in PICTURES:
         inspect_text(lm, lm.reference[0][: min(PREVIEW, lm.context)], options, out)
     else:
-        inspect_heads(lm, out)
+        numbers = lm.heads()
+        tables.show_heads(numbers, uniform_scores(lm.model.config, lm.counts, lm.reference[0]))
     if out:
+        if numbers:
+            save_numbers(numbers, out, lm.name, lm.step)
         notice(f"wrote {out}")
 
 

@@ -10,7 +10,7 @@ from matplotlib.font_manager import findfont, fontManager, get_font
 
 from common.files import replacing
 from inspection.heads import CUT_OFF, ROLES, Head, History, dotted, ranked, role
-from inspection.maps import Maps
+from inspection.maps import Maps, Words
 
 DPI = 150
 MOST_NUMBERS = 24  # tokens up to which a cell has room for its value
@@ -40,15 +40,12 @@ styled = rc_context({"font.family": FONTS, "text.parse_math": False, "pdf.fontty
 
 @styled
 def save_figure(figure: Figure, path: Path, name: str, step: int | None) -> None:
-    origin = drawn(name) + ("" if step is None else f", step {step}")
+    origin = drawn(name)
+    if step is not None:
+        origin += f", step {step}"
     figure.text(0.5, 1, origin, ha="center", va="bottom")
     with replacing(path) as file:
-        figure.savefig(
-            file,
-            format=path.suffix[1:],
-            dpi=DPI,
-            bbox_inches="tight",
-        )
+        figure.savefig(file, format=path.suffix[1:], dpi=DPI, bbox_inches="tight")
 
 
 def drawn(text: str) -> str:
@@ -103,15 +100,7 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
         for query, key in maps.mask.nonzero().tolist():
             weight = maps.map(head)[query, key]
             ink = "white" if weight > 0.65 else "black"
-            axes.text(
-                key,
-                query,
-                f"{weight:.2f}",
-                color=ink,
-                size=8,
-                ha="center",
-                va="center",
-            )
+            axes.text(key, query, f"{weight:.2f}", color=ink, size=8, ha="center", va="center")
     figure.colorbar(
         image,
         ax=figure.axes,
@@ -124,47 +113,27 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
 
 
 @styled
-def link_lines(maps: Maps, link: tuple[str, str], head: Head | None) -> Figure:
-    """For the best few heads or for one, lines from the query to the words that it reads."""
+def link_bars(maps: Maps, link: Words, head: Head | None) -> Figure:
+    """For the best few heads or for one, how much the link's query reads each word."""
     scores = maps.lm.heads()
     reading, keys = maps.reading(*link)
     heads = [head] if head else [found[:2] for found in maps.link(*link)[:LINK_HEADS]]
-    reading = reading[[maps.heads.index(head) for head in heads]]
-    words = sorted({*keys, *reading.amax(0).argsort()[-LINK_WORDS:].tolist()})
+    reading = reading[list(map(maps.heads.index, heads))]
+    strongest = reading.amax(0).argsort()[-LINK_WORDS:]
+    words = sorted({*keys, *strongest.tolist()})
     labels = maps.pieces.words().labels()
-    query, key = map(drawn, link)
-    mirrored = maps.pieces.right_to_left
-    before, after = ("left", "right") if mirrored else ("right", "left")
-    direction = "\u200f" if mirrored else "\u200e"  # so that the weight stands next to its line
-    middle = len(words) / 2 - 0.5
+    names = [f"\u200e{drawn(labels[word])} ({word})" for word in words]
+    colours = ["C1" if word in keys else "C0" for word in words]
 
-    figure = Figure(
-        (1 + 3.2 * len(heads), 1.6 + 0.36 * len(words)),
-        layout="constrained",
-    )
-    figure.suptitle(f"\u200e\u201c{query}\u201d reads \u201c{key}\u201d")
+    figure = Figure((1.5 + 2.5 * len(heads), 1.6 + 0.3 * len(words)), layout="constrained")
+    figure.suptitle(f"\u200e\u201c{drawn(link[0])}\u201d reads \u201c{drawn(link[1])}\u201d")
     for index, head in enumerate(heads):
         weights = reading[index].numpy()
-        axes = figure.add_subplot(1, len(heads), index + 1)
+        axes = figure.add_subplot(1, len(heads), index + 1, xlim=(0, 1))
         axes.set_title(f"Head {dotted(head)}: {weights[keys].sum():.2f}\n{role(scores, head)}")
-        axes.text(-0.1, middle, query, ha=before, va="center")
-        for row, word in enumerate(words):
-            colour = "#b3400a" if word in keys else "#2171b5"
-            axes.plot(
-                [0, 1], [middle, row], colour, linewidth=12 * weights[word], solid_capstyle="round"
-            )
-            label = f"{direction}{weights[word]:.2f}  {drawn(labels[word])} ({word})"
-            axes.text(
-                1.1,
-                row,
-                label,
-                ha=after,
-                va="center",
-                color=colour,
-            )
-        axes.axis((-0.4, 2.4, len(words) - 0.5, -0.5))
-        axes.xaxis.set_inverted(mirrored)
-        axes.set_axis_off()
+        axes.bar_label(axes.barh(names, weights[words], color=colours), fmt="%.2f")
+        axes.invert_yaxis()
+        axes.label_outer()
     return figure
 
 

@@ -32,11 +32,7 @@ Head = tuple[int, ...]  # layer, head
 Scores = dict[str, Tensor]  # each [layer, head]
 
 
-def watch(
-    model: GPT,
-    ids: Tensor,
-    last_only: bool = True,
-) -> tuple[Tensor, dict]:
+def watch(model: GPT, ids: Tensor, last_only: bool = True) -> tuple[Tensor, dict]:
     """The logits, and each layer's queries, keys and values, as [batch, head, token, size]."""
     layers: dict = {}
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 MOST_WEIGHTS = 2**30  # 4 GB
 LIKELIEST = 5
 
+Words = tuple[str, str]  # a link's query and key
+
 
 class Link(NamedTuple):
     layer: int
@@ -32,12 +34,7 @@ class Link(NamedTuple):
 class Maps:
     unmerged: Self | None = None  # for words, the maps of their pieces
 
-    def __init__(
-        self,
-        lm: "LanguageModel",
-        ids: list[int],
-        only_layer: int | None = None,
-    ) -> None:
+    def __init__(self, lm: "LanguageModel", ids: list[int], only_layer: int | None = None) -> None:
         self.lm = lm
         self.ids = ids
         self.only_layer = only_layer

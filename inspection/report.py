@@ -14,7 +14,7 @@ from torch import Tensor
 from common.files import replacing, write
 from common.messages import HeedError, notice
 from inspection.heads import CUT_OFF, Head, dotted, ranked, role, rounded
-from inspection.maps import Maps
+from inspection.maps import Maps, Words
 
 PICTURES = (".html", ".png", ".svg", ".pdf")
 NUMBERS = (".json", ".npz")
@@ -27,8 +27,6 @@ PAGE = Path(__file__).with_name("page")
 PAGE_CELLS = 24_000_000  # weights on one page: 45 heads at 1,024 tokens
 SMALL = 0.001  # weights under this keep one byte of their two
 RANKED = 10  # heads in a link's ranking
-
-Words = tuple[str, str]  # a link's query and key
 
 
 class Report(Maps):
@@ -48,12 +46,7 @@ class Report(Maps):
         page = re.sub(r"/\*(\w+\.\w+)\*/", lambda name: (PAGE / name[1]).read_text("utf-8"), page)
         return page.replace("/*DATA*/", data.replace("<", "\\u003c"))
 
-    def save(
-        self,
-        path: str | Path,
-        head: Head | None = None,
-        link: Words | None = None,
-    ) -> None:
+    def save(self, path: str | Path, head: Head | None = None, link: Words | None = None) -> None:
         """The suffix picks the format. `head` is (layer, head), and `link` is (query, key)."""
         path = checked_path(path)
         if head is not None and head not in self.heads:
@@ -66,9 +59,9 @@ class Report(Maps):
         elif suffix in NUMBERS:
             save_numbers(self.numbers(head, link), path, self.lm.name, self.lm.step)
         else:
-            from inspection.figures import heatmaps, link_lines, save_figure  # slow to import
+            from inspection.figures import heatmaps, link_bars, save_figure  # slow to import
 
-            figure = link_lines(self, link, head) if link else heatmaps(self, head)
+            figure = link_bars(self, link, head) if link else heatmaps(self, head)
             save_figure(figure, path, self.lm.name, self.lm.step)
 
     def numbers(self, head: Head | None, link: Words | None) -> dict:

@@ -1,7 +1,5 @@
 """Inspection results as tables for a terminal."""
 
-from collections import defaultdict
-
 import numpy as np
 from rich import box
 from rich.console import Console
@@ -18,34 +16,21 @@ def show(columns: list, rows: list) -> None:
     for row in rows:
         table.add_row(*(cell if isinstance(cell, str) else f"{cell:.2f}" for cell in row))
     # Rich would otherwise read a user's [brackets] and :colons: as markup.
-    Console(width=200, markup=False, emoji=False).print(table)
-
-
-def show_nearest(scores: Scores) -> None:
-    """One line for the roles that no head has."""
-    nearest = [
-        f"{name} {top(scores[pattern])}"
-        for pattern, name in ROLES.items()
-        if scores[pattern].max() < CUT_OFF
-    ]
-    if nearest:
-        print(f"nearest to a role, which takes {CUT_OFF}: {', '.join(nearest)}")
+    Console(width=200, markup=False, emoji=False).print(table, "")
 
 
 def show_heads(scores: Scores, uniform: Scores) -> None:
+    heads = list(np.ndindex(scores["share"].shape))
     rows: list = []
-    holders = defaultdict(list)
-    for head in np.ndindex(scores["share"].shape):
-        found = role(scores, head)
-        holders[found].append(dotted(head))
+    for head in heads:
         values = [scores[name][head] for name in uniform]
-        rows.append([dotted(head), found or "-", *values])
+        rows.append([dotted(head), role(scores, head) or "-", *values])
     rows.append(["", "(uniform)", *map(float, uniform.values())])
     show(["head", "role", *uniform], rows)
-    print()
-    for found in filter(None, holders):
-        print(f"{found}: {', '.join(holders[found])}")
-    show_nearest(scores)
+    for pattern, name in ROLES.items():
+        holders = ", ".join(dotted(head) for head in heads if role(scores, head) == name)
+        nearest = f"none; it takes {CUT_OFF}, and the best score is {top(scores[pattern])}"
+        print(f"{name}: {holders or nearest}")
 
 
 def show_reading(maps: Maps, head: Head | None) -> None:
@@ -59,7 +44,6 @@ def show_reading(maps: Maps, head: Head | None) -> None:
             rows[query] += [labels[weights.argmax()], weights.max()]
         return show([*columns, "reads most", "weight"], rows)
     show(columns, rows)
-    print()
     even = 1 / maps.mask.sum(-1, keepdim=True)  # an early query has few keys, so large weights
     rows = []
     for head in maps.heads:
@@ -70,12 +54,11 @@ def show_reading(maps: Maps, head: Head | None) -> None:
 
 
 def show_links(links: list[Link], head: Head | None) -> None:
-    if head:
-        links = [link for link in links if link[:2] == head]
+    links = [link for link in links if head in (None, link[:2])]
     rows = [[dotted(link), *link[2:]] for link in links[:RANKED]]
     show(["head", "weight", "strongest rival", "its weight"], rows)
     if len(links) > RANKED:
-        print(f"\nthe best {RANKED} of {len(links)} heads; --out F.json saves them all")
+        print(f"the best {RANKED} of {len(links)} heads; --out F.json saves them all")
 
 
 def show_ablations(loss: float, changes: Tensor) -> None:
@@ -88,11 +71,9 @@ def show_history(history: History) -> None:
     bits = {step: f"{value:.3f}" for step, value in history.validations}
     rows = []
     for time, step in enumerate(history.steps):
-        scores = {pattern: history.scores[pattern][time] for pattern in ROLES}
-        rows.append([str(step), bits.get(step, ""), *map(top, scores.values())])
+        best = [top(scores[time]) for scores in history.scores.values()]
+        rows.append([str(step), bits.get(step, ""), *best])
     show(["step", "bits per byte", *(f"best {pattern}" for pattern in ROLES)], rows)
-    print()
     for pattern, name in ROLES.items():
         if formed := history.formed(pattern):
             print(f"{name}: {', '.join(f'{head} since step {step}' for step, head in formed)}")
-    show_nearest(scores)  # those of the last step

@@ -15,7 +15,7 @@ MOST_CACHED = 2**14  # tokens in a batch's cache
 
 
 def batches(
-    prompter: Prompter, prompts: Sequence[str | Prompt], options: Sampling
+    prompter: Prompter, prompts: Sequence, options: Sampling
 ) -> Iterator[tuple[list[Continuation], Cache]]:
     model = prompter.model
     encoded = [x if isinstance(x, Prompt) else prompter.encode(x, options.special) for x in prompts]

@@ -55,17 +55,17 @@ def show(
     lines = lm.prompter.lines
     tokens = 0
     began = time.perf_counter()
-    for number, (text, pieces) in enumerate(lm.streams(prompts, options)):
+    for number, text in enumerate(lm.continuations(prompts, options)):
         if number and not lines and not as_json:
             print("---")
         prompt = text.prompt.text or ""
         whole = ""
-        for piece in itertools.chain([prompt], pieces):
+        for piece in itertools.chain([prompt], text.read()):
             whole += piece
             if not as_json:
                 print(printable(piece), end="", flush=True)
         added = whole.removeprefix(prompt)
-        record: dict[str, Any] = {"prompt": prompt, "text": added, "ids": text.ids}
+        record: dict = {"prompt": prompt, "text": added, "ids": text.ids}
         note = ""
         if training == b"":  # it was asked for, and is gone
             record["copied"] = None

@@ -12,6 +12,8 @@ from sampling.prompts import Prompt, Prompter
 
 
 class Continuation:
+    loop: Iterator  # the decoding loop of its batch: each turn adds a token
+
     def __init__(self, prompt: Prompt, sample: int, prompter: Prompter, options: Sampling) -> None:
         self.prompt = prompt
         self.prompter = prompter
@@ -60,11 +62,11 @@ class Continuation:
             self.unread = self.unread[: min(found)]
             self.done = True
 
-    def read(self, loop: Iterator[None]) -> Iterator[str]:
+    def read(self) -> Iterator[str]:
         """The text in pieces. Its end is held back, since a stop text may begin there."""
         held = max(map(len, self.options.stop), default=1) - 1
         while not self.done:
-            next(loop)
+            next(self.loop)
             if piece := self.unread[: -held or None]:
                 self.unread = self.unread.removeprefix(piece)
                 yield piece

@@ -58,7 +58,7 @@ def test_the_detectors_find_a_planted_circuit():
 
 def test_ablation_finds_the_heads_that_the_circuit_needs():
     _, changes = ablations(
-        induction_circuit(), np.tile(np.random.default_rng(0).permutation(VOCAB), 2)
+        induction_circuit(), np.tile(np.random.default_rng(0).permutation(VOCAB), 2), None
     )
     assert changes[0, 0] > 1 and changes[1, 0] > 1
     assert abs(changes[0, 1]) < 0.1 and changes[1, 1] == 0
@@ -121,11 +121,10 @@ def test_a_network_with_other_layers_can_be_scored():
 
 
 @pytest.mark.slow
-def test_one_line_names_the_heads_nearest_to_a_role(run, cli):
-    for flags in (["--step", 0], ["--history"]):
-        out = cli("inspect", run, *flags).out
-        assert "none found" not in out and out.count("nearest to a role") == 1
-        assert "induction" in out.splitlines()[-1]
+def test_a_role_that_no_head_has_names_the_nearest(run, cli):
+    out = cli("inspect", run, "--step", 0).out
+    assert "induction: none; it takes 0.4, and the best score is" in out
+    assert "best induction" in cli("inspect", run, "--history").out
 
 
 @pytest.mark.slow

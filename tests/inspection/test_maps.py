@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import heed
 import inspection.report
 from heed import HeedError, attention
-from inspection.figures import heatmaps, link_lines
+from inspection.figures import heatmaps, link_bars
 from inspection.heads import watch
 from inspection.labels import Pieces
 from inspection.report import page_content
@@ -170,16 +170,16 @@ def test_masked_cells_look_different_from_small_weights():
         assert abs(colours[7, 0] - colours[7, 6]).max() > 0.1
 
 
-def test_a_links_figure_has_the_best_heads_and_a_line_to_each_word():
+def test_a_links_figure_has_the_best_heads_and_a_bar_for_each_word():
     lm = random_lm(context=64)
     maps = lm.attention(SENTENCE)
-    panels = link_lines(maps, ("it", "animal"), None).axes
     links = maps.link("it", "animal")
+    panels = link_bars(maps, ("it", "animal"), None).axes
     assert len(panels) == 4
     for axes, link in zip(panels, links, strict=False):
         assert axes.get_title().startswith(f"Head {link.layer}.{link.head}: {link.weight:.2f}")
-        widths = torch.tensor([line.get_linewidth() for line in axes.lines]).float()
-        assert_close(widths / widths.sum(), maps.words().weights[link.layer, link.head, 7, :8])
+        widths = torch.tensor([bar.get_width() for bar in axes.patches]).float()
+        assert_close(widths, maps.words().weights[link.layer, link.head, 7, :8])
 
 
 def test_a_long_page_prefers_heads_that_link_words_to_sinks():
@@ -273,8 +273,8 @@ def test_the_tables_give_surprise_and_only_the_best_links(run, lm, cli, monkeypa
 def test_tables_keep_text_as_text(run, cli):
     out = cli("inspect", run, "[bold]x[/bold] \x1b[2J", "--head", "0.0", "--words").out
     assert "\x1b" not in out and "\\x1b" in out and out.count("bold") >= 2
-    assert cli("inspect", run, SENTENCE, "--link", "it", "animal").out.count("\n") == 2 + 8
-    assert cli("inspect", run, SENTENCE, "--ablate").out.count("\n") == 4 + 8
+    assert cli("inspect", run, SENTENCE, "--link", "it", "animal").out.count("\n") == 3 + 8
+    assert cli("inspect", run, SENTENCE, "--ablate").out.count("\n") == 5 + 8
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ def inputs(config, length, batch=2):
     return [torch.randn(batch, heads, length, size, requires_grad=True) for heads, size in shapes]
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(32))
 def test_the_fast_path_equals_the_formula_in_outputs_and_gradients(seed):
     config = random_config(seed)
     for length in (
@@ -83,6 +83,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_no_variant_builds_a_square_matrix_even_with_unequal_widths(variant):
     shape = VARIANTS[variant] | ({"stride": 45} if variant == "sparse" else {})

@@ -48,6 +48,7 @@ def test_the_cache_is_as_small_as_each_variant_allows():
     assert size(100, attention="linear") == size(10_000, attention="linear")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_check_passes_every_variant(variant):
     assert 0 < heed.check(**VARIANTS[variant]) < 1e-4
@@ -120,6 +121,7 @@ class MaskedLinear(Dilated):
     softmax = False
 
 
+@pytest.mark.slow
 def test_check_passes_a_new_variant_only_if_every_path_follows_it(monkeypatch):
     for variant in (Dilated, Forgetful, MaskedLinear):
         monkeypatch.setitem(heed.VARIANTS, variant.__name__, variant())

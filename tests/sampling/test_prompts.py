@@ -68,8 +68,8 @@ def test_several_tokens_go_back_only_if_the_model_finds_that_likelier():
 
 def test_ids_begin_with_the_grown_token_and_stops_see_only_new_text():
     lm = fond_of(byte_pairs(), b"!", b" Ro", b"\n\n")
-    row, pieces = next(lm.streams(["is "], Sampling(tokens=2, stop=(" ",))))
-    assert ("".join(pieces), lm.decode(row.ids)) == ("Ro!", " Ro!")
+    row = next(lm.continuations(["is "], Sampling(tokens=2, stop=(" ",))))
+    assert ("".join(row.read()), lm.decode(row.ids)) == ("Ro!", " Ro!")
     assert lm.generate("is\n", stop="\n") == "" and lm.generate("is\n", tokens=2) == "\n!"
 
 
@@ -103,8 +103,8 @@ def test_an_id_that_the_tokenizer_lacks_is_never_sampled():
     model = randomise(GPT(ModelConfig(vocab=10 * tokenizer.size, layers=1)))
     lm = Sampler(Checkpoint(model, tokenizer), Loading(device="cpu"))
     options = {"tokens": 30, "seed": 0, "ignore_end": True}
-    row, pieces = next(lm.streams(["a"], Sampling(**options)))
-    assert list(pieces) and max(row.ids + lm.extend([1], **options)) < tokenizer.size
+    row = next(lm.continuations(["a"], Sampling(**options)))
+    assert list(row.read()) and max(row.ids + lm.extend([1], **options)) < tokenizer.size
 
 
 def test_an_empty_prompt_gives_no_space_of_sentence_piece():
@@ -184,6 +184,7 @@ def test_the_longest_passage_is_found_in_whole_characters(seed):
         assert len(found) == best and found in text and found in sample
 
 
+@pytest.mark.slow
 def test_copied_gives_a_passage_of_the_book_or_says_that_the_book_is_gone(
     run, book, cli, monkeypatch, tmp_path
 ):

@@ -75,6 +75,7 @@ def test_samples_that_share_a_prefill_verify():
     assert len(random_lm().generate("abc", tokens=4, samples=3, seed=0, verify=True)) == 3
 
 
+@pytest.mark.slow
 def test_the_seed_fixes_the_text(lm):
     assert lm.generate("A", seed=1) == lm.generate("A", seed=1) != lm.generate("A", seed=2)
     assert lm.generate("A") != lm.generate("A")
@@ -122,7 +123,8 @@ def fed(text, **options):
     prompter = random_lm().prompter
     row = Continuation(Prompt("", []), 0, prompter, Sampling(**options))
     tokens = [*text.encode(), prompter.tokenizer.end, *b"after", *[0] * 200]
-    return list(row.read(map(row.add, tokens)))
+    row.loop = map(row.add, tokens)
+    return list(row.read())
 
 
 def test_streaming_never_splits_a_character():
@@ -143,10 +145,12 @@ def test_a_text_ends_on_a_whole_character_when_its_tokens_run_out():
     assert fed("a🙂", tokens=4) == ["a"]
 
 
+@pytest.mark.slow
 def test_a_stream_equals_the_whole_text_on_a_foreign_prompt(lm):
     assert "".join(lm.stream("مرحبا 🙂", seed=0)) == lm.generate("مرحبا 🙂", seed=0) != ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"temperature": -1}, {"top_p": 2}, {"tokens": 1.5}, {"topk": 3}, {"stop": ""}]
 )
@@ -155,6 +159,7 @@ def test_impossible_requests_are_refused(lm, options):
         lm.generate("a", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ids", ["The cat", [], [[1, 2]], [-1], [10**6]])
 def test_what_is_not_the_ids_of_one_text_is_refused(lm, ids):
     for call in (lm.logits, lm.extend):
@@ -162,6 +167,7 @@ def test_what_is_not_the_ids_of_one_text_is_refused(lm, ids):
             call(ids)
 
 
+@pytest.mark.slow
 def test_ids_are_no_prompt(lm):
     for call in (lm.generate, lm.attention):
         with pytest.raises(HeedError, match="a prompt is a str"):
@@ -176,6 +182,7 @@ def test_int8_stays_within_a_percent(run, book, cli):
     assert 0 < abs(small["bits_per_byte"] / exact["bits_per_byte"] - 1) < 0.01
 
 
+@pytest.mark.slow
 def test_extend_goes_on_from_exactly_the_given_ids(lm):
     ids = lm.encode("The cla")
     assert lm.extend(ids, tokens=1, **GREEDY) == [lm.logits(ids)[-1].argmax()]
@@ -206,6 +213,7 @@ def test_the_plain_step_verifies(variant, loading, device):
     assert lm.comparison.steps > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", ["Some words", "Some words " * 40])
 @pytest.mark.parametrize("tokens", [0, 1, 5])
 def test_a_verdict_rests_on_cached_steps(prompt, tokens, run, cli, monkeypatch):
@@ -219,6 +227,7 @@ def test_a_verdict_rests_on_cached_steps(prompt, tokens, run, cli, monkeypatch):
         cli(*flags, "--verify")
 
 
+@pytest.mark.slow
 def test_a_file_is_one_prompt_or_one_a_line(run, cli, tmp_path):
     (file := tmp_path / "prompt.txt").write_bytes("One\n\nمرحبا\n".encode())
 
@@ -230,11 +239,13 @@ def test_a_file_is_one_prompt_or_one_a_line(run, cli, tmp_path):
     assert prompts("--prompts") == ["One", "مرحبا"]
 
 
+@pytest.mark.slow
 def test_interactive_answers_each_line(run, cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\n"))
     assert cli("sample", run, "--interactive", "--tokens", 0).out == "one\ntwo\n"
 
 
+@pytest.mark.slow
 def test_escape_codes_are_shown_and_not_obeyed(run, cli):
     assert cli("sample", run, "\x1b[2J", "--tokens", 0).out == "\\x1b[2J\n"
     assert "\x9b" not in cli("sample", run, "\x9b", "--tokens", 0, "--json").out
