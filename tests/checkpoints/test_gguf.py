@@ -24,6 +24,8 @@ from sampling.verify import randomise
 from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign, names_run
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow  # transformers takes seconds to import
+
 SHAPES = {
     "llama": {"qk_norm": False, "kv_heads": 2, "rope_base": 500.0},
     "llama, tied, wide heads": {"qk_norm": False, "tied": True, "key_dim": 24},
@@ -131,7 +133,6 @@ def test_other_number_formats_hold_the_same_weights(kind, tmp_path):
     assert_close(values, model.embedding.weight.detach(), atol=0.03, rtol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_llama_cpp_writes_the_same_text(shape, tokenizer, tmp_path):
     model = written(tmp_path / "model.gguf", tokenizer, **SHAPES[shape], vocab=tokenizer.size)
@@ -141,7 +142,6 @@ def test_llama_cpp_writes_the_same_text(shape, tokenizer, tmp_path):
     assert completion(tmp_path / "model.gguf", TEXTS[0], 8) == tokenizer.decode(ids).rstrip("\n")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_list_is_continued_as_heed_sample_continues_it(tied, tmp_path, cli):
     run = names_run(tmp_path, tied)
@@ -151,7 +151,6 @@ def test_a_list_is_continued_as_heed_sample_continues_it(tied, tmp_path, cli):
     assert completion(tmp_path / "names.gguf", "ka", 9).strip() == expected != "ka"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen35", "bytes", "gpt-2", "qwen2", "llama-bpe", "smollm"])
 def test_llama_cpp_gives_the_same_ids(kind, tokenizer, tmp_path):
     qwen2 = tokenizer.pattern.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")

@@ -20,6 +20,8 @@ from model.gpt import GPT, FeedForward
 from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign, names_run
 from tests.support import ARABIC, ROOT, TINY, finish, logged, start
 
+pytestmark = pytest.mark.slow  # transformers takes seconds to import
+
 TEXT = f"The class's 1234567 names,\n\n  {ARABIC} <|endoftext|> 🙂"
 CHAT = [{"role": "user", "content": "The name"}]
 their_tokenizer = transformers.AutoTokenizer.from_pretrained
@@ -107,7 +109,6 @@ def test_an_earlier_vocabulary_is_exported_without_normalising(release, tmp_path
     assert their_tokenizer(tmp_path)(text).input_ids == tokenizer.encode(text)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_list_is_continued_as_heed_sample_continues_it(tied, tmp_path, cli):
     run = names_run(tmp_path, tied)
@@ -215,7 +216,6 @@ def test_a_models_own_code_is_not_run(llama):
         open_model(str(llama))
 
 
-@pytest.mark.slow
 def test_importing_is_quiet_and_the_fine_tuned_run_needs_no_transformers(llama, book, tmp_path):
     assert finish(start("export", llama, tmp_path / "out")).stderr == f"wrote {tmp_path / 'out'}\n"
     heed.train(book, init=llama, out=tmp_path / "run", steps=1, batch=2, device="cpu")
@@ -266,7 +266,6 @@ def test_the_loss_of_a_document_is_that_of_transformers(llama, tmp_path):
     assert score.loss == pytest.approx(theirs(llama)(ids, labels=ids).loss.item(), abs=1e-4)
 
 
-@pytest.mark.slow
 def test_a_fine_tuned_instruct_model_is_exported_whole(llama, book, tmp_path, cli):
     names = {"bos_token": "<s>", "eos_token": "<|end|>", "pad_token": "<unk>"}
     edit(llama / "tokenizer_config.json", **names, chat_template=TEMPLATE)
@@ -303,7 +302,6 @@ def test_a_variant_is_not_exported(name, value, destination, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_a_model_trained_by_edited_code_is_not_exported(book, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(FeedForward, "forward", lambda m, x: m.down(m.gate(x).relu() * m.up(x)))
     heed.train(book, out=tmp_path / "run", **TINY)
@@ -345,7 +343,6 @@ def test_export_overwrites_nothing(run, cli, tmp_path):
             cli("export", run, destination)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("base", ["run", "exported"])
 def test_fine_tuning_starts_from_the_weights_and_improves_on_them(base, request, tmp_path, lm):
     (text := tmp_path / "new.txt").write_bytes(demo_text()[-40_000:].encode())

@@ -95,6 +95,7 @@ def test_filters_keep_the_right_tokens(options, kept):
     assert filtered(logits, Sampling(temperature=1, **options))[0].nonzero()[:, 0].tolist() == kept
 
 
+@pytest.mark.slow
 def test_draws_follow_the_tempered_probabilities():
     prompter = random_lm().prompter
     options = Sampling(temperature=0.5, seed=0)

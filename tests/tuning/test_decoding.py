@@ -80,6 +80,7 @@ def test_torch_compile_takes_the_step_as_one_graph(variant, device, monkeypatch)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_a_step_reads_no_value_and_makes_no_tensor_on_another_device(variant, monkeypatch):
     """Fake tensors have no values to read, and refuse to mix devices."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
