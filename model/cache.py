@@ -49,7 +49,7 @@ class Cache:
             return self.attend_to_sums
         # Of the positions that share a slot, the last one keeps it.
         owners = {slot: position for position, slot in enumerate(self.slots[:length])}
-        slots, kept = self.held.new_tensor(list(owners.items())).T
+        slots, kept = torch.tensor(list(owners.items()), device=self.held.device).T
         self.held.fill_(EMPTY)
         self.held[slots] = kept[:, None]
 

@@ -70,7 +70,7 @@ def check_model(model: GPT) -> float:
     comparison = Comparison("fp32", config.layers)
     for position in range(context):
         prefix = ids[:, : position + 1]
-        positions = ids.new_tensor([[position]])
+        positions = torch.tensor([[position]], device=model.device)
         steps = [
             model(prefix[:, -1:], positions, cache.open_step(positions))[0, 0]
             for cache in (stepped, prompted)
