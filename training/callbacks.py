@@ -22,6 +22,7 @@ LOG_EVERY = 10  # steps; reading a loss makes the host wait for the GPU
 SAVE_SECONDS = 240
 SNAPSHOTS = [1 / 243, 1 / 81, 1 / 27, 1 / 9, 1 / 5, 1 / 3, 1 / 2, 2 / 3]  # shares of the run
 LARGE = 2e7  # parameters; a fine-tune of more takes no snapshots, which would fill the disk
+CLOSING_SAVES = 4  # a fine-tune's closing work takes about this many times its first save
 DIVERGED = 5  # times the loss of guessing
 HEAD_TOKENS = 512  # of held-out text, on which the heads are scored
 SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -78,7 +79,7 @@ class Recorder(Callback):
     def __init__(self, cleanup: ExitStack) -> None:
         self.advance_bar = cleanup.enter_context(progress_bar("training", 1.0))
         self.shown = 0.0
-        self.status = "starting"
+        self.status = ""
         self.losses: list[torch.Tensor] = []
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
@@ -92,7 +93,10 @@ class Recorder(Callback):
         # A fine-tune's first weights compete for `best`; a run cut short may have no score yet.
         fine_tune_begins = job.settings.init and not schedule.step
         if self.best == math.inf and (fine_tune_begins or schedule.done):
-            self.save(job.held_out_score(module.model, trainer))
+            score = job.held_out_score(module.model, trainer)
+            began = time.monotonic()
+            self.save(score)
+            schedule.closing = max(schedule.closing, CLOSING_SAVES * (time.monotonic() - began))
         elif not schedule.step:
             self.save({})
 
@@ -123,7 +127,7 @@ class Recorder(Callback):
             self.log_loss()
         if saves and not validates:  # a validation saves when it has its score
             self.save({})
-        self.advance_bar(schedule.progress - self.shown, self.status)
+        self.advance_bar(schedule.progress - self.shown, f"step {schedule.step:,}  {self.status}")
         self.shown = schedule.progress
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
@@ -143,7 +147,7 @@ class Recorder(Callback):
             "tokens_per_second": len(losses) * self.job.record["step_tokens"] / seconds,
         }
         speed = values["tokens_per_second"]
-        self.status = f"step {step:,}  loss {values['loss']:.3f}  {speed:,.0f} tokens/s"
+        self.status = f"loss {values['loss']:.3f}  {speed:,.0f} tokens/s"
         self.module.log_dict(values, logger=False)  # for the user's callbacks
         self.on_rank_zero(self.publish, values, values)
 

@@ -8,7 +8,7 @@ from configs.settings import Settings
 DECAY = 0.95  # the share of the run over which the rate falls to zero
 # After its last validation a run saves, reloads its best weights, samples, plots and exits.
 CLOSING_SECONDS = 1.0
-CLOSING_PARAMETERS = 1.5e7  # each this many add a second
+CLOSING_PARAMETERS = 1e7  # each this many add a second
 
 
 class Schedule:

@@ -149,17 +149,14 @@ def test_wandb_offline_keeps_its_id_on_resume(book, tmp_path, monkeypatch):
 def test_a_diverged_run_shows_as_failed_in_wandb(book, tmp_path, monkeypatch):
     import wandb
 
-    codes, close = [], wandb.Run.finish
     monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setattr(
-        wandb.Run, "finish", lambda run, **options: codes.append(options) or close(run, **options)
-    )
     try:
         with pytest.raises(heed.HeedError, match="diverged"):
             heed.train(book, out=tmp_path, wandb=True, lr=1e4, **TINY)
     finally:
         wandb.teardown()
-    assert codes[0] == {"exit_code": 1}
+    (log,) = tmp_path.glob("wandb/offline-run-*/logs/debug.log")
+    assert "exitcode: 1" in log.read_text("utf-8")
 
 
 def test_wandb_without_a_login_says_what_to_do(book, tmp_path):

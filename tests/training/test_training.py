@@ -135,6 +135,27 @@ def test_a_slow_first_step_does_not_end_a_timed_run(book, tmp_path, monkeypatch)
     assert 55 <= clock[0] <= 60
 
 
+def test_a_timed_fine_tune_leaves_time_for_slow_saves(run, book, tmp_path, monkeypatch):
+    """A step takes a second, and writing any file of weights three."""
+    clock, loss, fsync = [0], train.next_token_loss, os.fsync
+
+    def step(*arguments):
+        clock[0] += 1
+        return loss(*arguments)
+
+    def slow_disk(file):
+        clock[0] += 3 * (os.fstat(file).st_size > 100_000)
+        fsync(file)
+
+    monkeypatch.setattr(train, "next_token_loss", step)
+    monkeypatch.setattr(os, "fsync", slow_disk)
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr("training.callbacks.LARGE", 0)
+    heed.train(book, init=run, out=tmp_path, minutes=1, batch=1, eval_every=999, val_tokens=64)
+    assert 54 <= clock[0] <= 60
+    assert set(Run(tmp_path).checkpoints()) == {"best", "last"}
+
+
 def test_a_slow_run_saves_within_five_minutes(book, tmp_path, monkeypatch):
     saves, save = [], Run.save_state
     monkeypatch.setattr(
