@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from checkpoints.export import matches
+from heed import GPT, ModelConfig
 from training.prepare import H100
 
 _setup_privateuseone_for_python_backend("card")
@@ -123,6 +125,7 @@ class Accelerator(CPUAccelerator):
 
 @contextlib.contextmanager
 def installed():
+    matches(GPT(ModelConfig()))  # so that what transformers imports sees the real torch
     AcceleratorRegistry.register("card", Accelerator)
     torch.card.manual_seed = torch.default_generator.manual_seed
     torch.card.get_amp_supported_dtype = list

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 from lightning import Callback
-from torch.utils._python_dispatch import _disable_current_modes
 
 import heed
 from tests.support import ROOT, TINY, VARIANTS, flags, logged, same_weights, stop_at
@@ -82,8 +81,7 @@ else:
         lm = heed.train(tmp_path / "sums.txt", out=tmp_path / "b", **settings)
         assert len(lm.generate("1+2=", samples=2, tokens=3, verify=True)) == 2
         assert heed.load(tmp_path / "b", int8=True).generate("1+", tokens=2, ignore_end=True)
-        with _disable_current_modes():  # transformers checks the export, on the real CPU
-            cli("export", tmp_path / "b", tmp_path / "b.gguf")
+        cli("export", tmp_path / "b", tmp_path / "b.gguf")
         assert (tmp_path / "b.gguf").exists()
 
     def test_a_resume_is_exact_and_the_cpu_learns_the_same(book, tmp_path, monkeypatch):
