@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 from functools import cache
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
 from threading import get_ident
-from types import SimpleNamespace
+from unicodedata import normalize
 
 import numpy as np
 from filelock import FileLock
@@ -19,11 +21,11 @@ from common.files import cache_folder, replacing, write
 from common.messages import HeedError, notice
 from configs.settings import Reading, TextOptions
 from configs.stored import Record
-from data.demo import demo_text
+from data.demo import demo_file
 from data.sources import TOKEN_FOLDER, Sources
 from data.split import Overlap, hold_out
 from data.text import BOUNDARY, CHUNK, Text, documents, parallel
-from data.tokenizer import BytePairs, Tokenizer, composed, read_tokenizer
+from data.tokenizer import BytePairs, Tokenizer, read_tokenizer
 
 METHOD = b"2"  # part of every digest: change it when the same files would give other tokens
 COMMON = 10  # occurrences that earn a character a token of its own
@@ -47,16 +49,16 @@ class Corpus:
         self.counts = np.array(stored["counts"])  # of each token, in the training split
         self.tokenizer = read_tokenizer(folder / "vocabulary.json")
         dtype = token_type(self.tokenizer)
-        self.train = np.memmap(folder / "train.bin", dtype, "r", shape=self.counts.sum())
+        self.train = np.memmap(folder / "train.bin", dtype, "r", shape=stored["train_tokens"])
         self.val = np.memmap(folder / "val.bin", dtype, "r", shape=stored["val_tokens"])
         self.record = {name: record.get(name, ENTRIES[name]) for name in ENTRIES}
         self.record["tokens"] = folder.name
 
     def held_out(self, most: int) -> tuple[np.ndarray, int]:
         """Up to `most` held-out tokens after the opening one, and their bytes of text."""
+        if most >= len(self.val) - 1:
+            return self.val, self.val_bytes
         tokens = self.val[: most + 1]
-        if len(tokens) == len(self.val):
-            return tokens, self.val_bytes
         return tokens, text_bytes(self.spelled(tokens))
 
     def spelled(self, tokens: np.ndarray) -> Iterator[bytes]:
@@ -113,7 +115,7 @@ def encode(text: Text, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
 
 def write_tokens(path: Path, text: Text, tokenizer: Tokenizer) -> list[int]:
     """Returns how often each token occurs."""
-    counts = np.zeros(tokenizer.size, int)
+    counts = np.zeros(tokenizer.size, np.int64)
     with replacing(path) as file:
         for ids in encode(text, tokenizer):
             file.write(ids.astype(token_type(tokenizer)).data)
@@ -132,11 +134,10 @@ def read_tokens(
 
 
 @contextmanager
-def survey(options: TextOptions, resumed: Record | None, parent: Record | None) -> Iterator:
-    """Yields the text's `size` and `alphabet`, which choose a vocabulary, and then `tokenise`.
-
-    The records are those of a run that is resumed, and of the run in --init.
-    """
+def survey(
+    options: TextOptions, resumed: Record | None = None, parent: Record | None = None
+) -> Iterator["Survey"]:
+    """The text, measured and split. The records are of a run that is resumed, and of --init."""
     root = token_folder(options.data_dir)
     root.mkdir(0o700, parents=True, exist_ok=True)
     resumed = resumed or {}
@@ -147,91 +148,102 @@ def survey(options: TextOptions, resumed: Record | None, parent: Record | None) 
         other = token_folder(parent["settings"].get("data_dir"))
     ancestors = [prepared(root / name) or prepared(other / name) for name in earlier]
 
-    demo = root / "demo.txt"
-    if not options.sources:
-        notice("no SOURCE given: using the demo text, Python's language reference")
-        write(demo, demo_text().encode())
     val = Sources(options.val, options)
-    sources = Sources(options.sources or [str(demo)], options, val.found)
-    hubs = sources.hubs + val.hubs
-    if not hubs and (options.subset or options.split != "train"):
+    sources = Sources(options.sources or [demo_file(root)], options, val.found)
+    revisions = [*map(revision, sources.hubs + val.hubs)]
+    if not revisions and (options.subset or options.split != "train"):
         raise HeedError("--subset and --split apply only to an hf:NAME data set")
-    # A memo of the facts spares the next run from reading and splitting the same sources.
+    # A memo of what reading found out spares the next run from reading the same files again.
     key = sources.fingerprint(), val.fingerprint(), earlier, all(ancestors)
     memo = root / f"{digest([repr(key).encode()])}.json"
 
-    def read() -> Record:
-        notes = sources.read_into(train) + val.read_into(held)
-        facts: Record = {"size": train.size - 1, "notes": notes, "earlier": earlier}
+    with (
+        FileLock(f"{memo}.lock"),  # other ranks wait here for the first
+        TemporaryFile(dir=root) as train,
+        TemporaryFile(dir=root) as held,
+    ):
+        text = Survey(root, sources, val, ancestors, Text(train), Text(held))
+        facts = memo.exists() and json.loads(memo.read_bytes())
+        # With no answer from the Hub, the tokens at hand are the best there are.
+        if not facts or {*revisions} - {None, *facts["revisions"]}:
+            facts = text.read() | {"revisions": revisions, "earlier": earlier}
+            write(memo, json.dumps(facts).encode())
+        text.adopt(facts, resumed)
+        yield text
+
+
+@dataclass
+class Survey:
+    """What the plan must know before there are tokens."""
+
+    root: Path
+    sources: Sources
+    val: Sources
+    ancestors: list[Corpus | None]  # None where the tokens are gone
+    train: Text
+    held: Text
+
+    def read(self) -> Record:
+        train = self.train
+        held = self.held
+        notes = self.sources.read_into(train) + self.val.read_into(held)
+        facts: Record = {"size": train.size - 1, "notes": notes}
         facts["corpus"] = digest(train.blocks()) + digest(held.blocks())
-        facts["doubt"] = split(train, held, ancestors, notes)
+        facts["doubt"] = split(train, held, self.ancestors, notes)
         facts["held_out"] = digest(held.blocks())
         characters = np.frombuffer("".join(train.sample()).encode("utf-32-le"), "<u4")
-        facts["alphabet"] = int(sum(np.bincount(characters) >= COMMON))
-        write(memo, json.dumps(facts).encode())
+        facts["alphabet"] = int(np.sum(np.bincount(characters) >= COMMON))
         return facts
 
-    def tokenise(choice: Tokenizer | int | str) -> Corpus:
+    def adopt(self, facts: Record, resumed: Record) -> None:
+        self.size: int = facts["size"]  # in bytes
+        self.alphabet: int = facts["alphabet"]  # how many characters are in common use
+        self.name = facts["corpus"] + facts["held_out"]
+        if resumed.get("corpus") not in (None, facts["corpus"]):
+            raise HeedError(
+                "cannot resume: this is not the corpus that the run was trained on; "
+                "to go on with new text, start a run with --init"
+            )
+        self.record = facts | {"unseen": not facts["doubt"]}
+        if resumed.get("tokens", "").startswith(self.name):  # the same split again
+            self.record["unseen"] = resumed["unseen"]
+        elif "corpus" in resumed:  # it has trained on another split, which --init must know of too
+            self.record["unseen"] = False
+            self.record["earlier"] = [*facts["earlier"], resumed["tokens"]]
+        for note in facts["notes"]:
+            notice(note)
+        if not self.record["unseen"]:
+            doubt = facts["doubt"] or "the run may have trained on what is held out now"
+            notice(f"{doubt}, so the score counts as one on training text")
+
+    def tokenise(self, choice: Tokenizer | int | str) -> Corpus:
         """With this tokenizer, the one of this name, or one of this size trained on the text."""
-        name = facts["corpus"] + facts["held_out"]
-        folder = root / f"{name}-{getattr(choice, 'digest', choice)!s:.16}"
+        folder = self.root / f"{self.name}-{getattr(choice, 'digest', choice)!s:.16}"
         if isinstance(choice, Tokenizer):  # a run's own may have been trained for another folder
-            for path in root.glob(f"{name}-*/vocabulary.json"):
+            for path in self.root.glob(f"{self.name}-*/vocabulary.json"):
                 if path.read_bytes() == choice.serialise():
                     folder = path.parent
-        if prepared(folder):
-            if hubs and not held.size:
-                notice(f"using {hubs[0]} as it was first read; to read it again, delete {memo}")
-            return Corpus(folder, run_record(name, facts, resumed))
-        if not held.size:  # the memo has answered so far
-            facts.update(read())
-            return tokenise(choice)
-        record = run_record(name, facts, resumed)
+        if corpus := prepared(folder, self.record):
+            return corpus
+        # So far the memo may have answered, and a data set can have changed since.
+        if not self.held.size and self.read()["corpus"] != self.record["corpus"]:
+            raise HeedError("the text changed while it was being prepared; run the command again")
         if isinstance(choice, int):
-            choice = BytePairs.trained(train.sample(), choice)
+            choice = BytePairs.trained(self.train.sample(), choice)
         elif isinstance(choice, str):
             choice = BytePairs.named(choice)
         folder.mkdir(0o700, exist_ok=True)
         write(folder / "vocabulary.json", choice.serialise())
+        counts = write_tokens(folder / "train.bin", self.train, choice)
         stored = {
-            "size": facts["size"],
-            "counts": write_tokens(folder / "train.bin", train, choice),
-            "val_tokens": sum(write_tokens(folder / "val.bin", held, choice)),
-            "val_bytes": text_bytes(held.blocks()),
+            "size": self.size,
+            "counts": counts,
+            "train_tokens": sum(counts),
+            "val_tokens": sum(write_tokens(folder / "val.bin", self.held, choice)),
+            "val_bytes": text_bytes(self.held.blocks()),
         }
         write(folder / "corpus.json", json.dumps(stored).encode())
-        return Corpus(folder, record)
-
-    with (
-        FileLock(f"{memo}.lock"),  # other ranks wait here for the first
-        TemporaryFile(dir=root) as train_file,
-        TemporaryFile(dir=root) as held_file,
-    ):
-        train = Text(train_file)
-        held = Text(held_file)
-        facts = json.loads(memo.read_bytes()) if memo.exists() else read()
-        yield SimpleNamespace(**facts, tokenise=tokenise)
-
-
-def run_record(name: str, facts: Record, resumed: Record) -> Record:
-    """What a run stores about the text and split of this name. Tells the user, too."""
-    if resumed.get("corpus") not in (None, facts["corpus"]):
-        raise HeedError(
-            "cannot resume: this is not the corpus that the run was trained on; "
-            "to go on with new text, start a run with --init"
-        )
-    record = facts | {"unseen": not facts["doubt"]}
-    if resumed.get("tokens", "").startswith(name):  # the same split again
-        record["unseen"] = resumed["unseen"]
-    elif "corpus" in resumed:  # it has trained on another split, which --init must know of too
-        record["unseen"] = False
-        record["earlier"] = [*facts["earlier"], resumed["tokens"]]
-    for note in facts["notes"]:
-        notice(note)
-    if not record["unseen"]:
-        doubt = facts["doubt"] or "the run may have trained on what is held out now"
-        notice(f"{doubt}, so the score counts as one on training text")
-    return record
+        return Corpus(folder, self.record)
 
 
 def split(train: Text, held: Text, ancestors: list[Corpus | None], notes: list[str]) -> str | None:
@@ -258,8 +270,8 @@ def split(train: Text, held: Text, ancestors: list[Corpus | None], notes: list[s
             return "the prepared tokens of a run behind --init are gone"
         encode = ancestor.tokenizer.encode
         if encode("e\u0301") == encode("\xe9"):  # its tokens spell composed letters, as ours will
-            text = held.read(0).decode(errors="surrogateescape")  # keeps the boundaries
-            held.replace([composed(text).encode(errors="surrogateescape")])
+            parts = documents(held.read(0))
+            held.replace([BOUNDARY.join(normalize("NFC", part).encode() for part in parts)])
         unseen = Overlap(held, ancestor.spelled(ancestor.train), ancestor.size).unseen(held)
         seen = 1 - len(unseen) / held.size
         if seen > 1 - NEGLIGIBLE:
@@ -268,6 +280,18 @@ def split(train: Text, held: Text, ancestors: list[Corpus | None], notes: list[s
             notes.append(f"not scoring {seen:.0%} of the held-out text, which --init trained on")
             held.replace([unseen])
     return None
+
+
+def revision(source: str) -> str | None:
+    """Of a data set, if the Hub answers. One in a local folder is read afresh every time."""
+    from huggingface_hub import dataset_info  # slow to import
+
+    if Path(source[3:]).exists():
+        return str(time.time())
+    try:
+        return dataset_info(source[3:], timeout=10).sha
+    except Exception:  # if it has to be read, reading will say what is wrong
+        return None
 
 
 def digest(blocks: Iterable[bytes]) -> str:

@@ -1,5 +1,10 @@
 """The demo text: the language reference that ships with Python."""
 
+from pathlib import Path
+
+from common.files import write
+from common.messages import notice
+
 
 def demo_text() -> str:
     from pydoc_data.topics import topics
@@ -11,3 +16,9 @@ def demo_text() -> str:
     return "\n\n".join(
         {" ".join(part.split()): part for part in paragraphs if part.strip()}.values()
     )
+
+
+def demo_file(folder: Path) -> str:
+    notice("no SOURCE given: using the demo text, Python's language reference")
+    write(folder / "demo.txt", demo_text().encode())
+    return str(folder / "demo.txt")

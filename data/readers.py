@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -96,13 +96,15 @@ def check_encoding(paths: list[Path], encoding: str) -> None:
             return
     except LookupError:
         raise HeedError(f"--encoding {encoding} is unknown; try cp1256, cp1252 or utf-16") from None
-    wrong = []
-    for path in paths:
-        with suppress(HeedError):  # read to its end, where it may yet prove not to be UTF-8
-            if False in {*map(str.isascii, read_text(path, "utf-8"))}:
-                wrong.append(str(path))
-    if wrong:
+    if wrong := [str(path) for path in paths if is_utf8_beyond_ascii(path)]:
         raise HeedError(
             f"--encoding {encoding} would garble UTF-8 text in {listing(wrong)}; "
             "save all the files in one encoding"
         )
+
+
+def is_utf8_beyond_ascii(path: Path) -> bool:
+    try:  # to its end, where it may yet prove to be something else
+        return False in {piece.isascii() for piece in read_text(path, "utf-8")}
+    except HeedError:
+        return False

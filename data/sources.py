@@ -42,8 +42,9 @@ class Sources:
     """Each source once, in a fixed order."""
 
     def __init__(self, names: Sequence[str], options: Reading, held_out: Sequence = ()) -> None:
-        self.names = [*names]
+        self.names = names
         self.options = options
+        self.named: list[Source] = []  # typed in full: a fault in one of these ends the command
         self.seen: set[Source] = set()  # what is seen and not read is reported as skipped
         found = {realpath(source): source for name in names for source in self.expand(name)}
         self.seen.update(found.values())
@@ -55,10 +56,9 @@ class Sources:
 
     def expand(self, name: str) -> Sequence[Source]:
         path = Path(name).expanduser()
-        if is_hub(name):
-            return [name]
-        if path.is_file():
-            return [path]
+        if is_hub(name) or path.is_file():
+            self.named.append(name if is_hub(name) else path)
+            return self.named[-1:]
         if path.is_dir():
             # A corpus is often git-ignored itself, so ignore files never leave its folder empty.
             return self.walk(path, []) or self.walk(path, None)
@@ -86,8 +86,6 @@ class Sources:
         """Returns what to tell the user. A file that proves unreadable is taken back whole."""
         check_encoding(self.files, self.options.encoding)
         most = self.options.max_bytes or sys.maxsize
-        # A fault in a source that was typed in full ends the command.
-        named = self.hubs + [Path(name).expanduser() for name in self.names]
         read = set()
         errors = []
         with progress_bar("reading", None) as advance:
@@ -102,22 +100,21 @@ class Sources:
                     read.add(source)
                 except HeedError as error:
                     errors.append(f"{source}: {error}")
-                    if source in named:
+                    if source in self.named:
                         raise HeedError(errors[-1]) from None
                     text.truncate(before)
         skipped = sorted(Path(source).name for source in self.seen - read)
         summary = f"files read: {len(read):,}; skipped: {len(skipped):,} ({listing(skipped)})"
         notes = [summary, *errors[:3]] if skipped else []
         if self.names and not text.size:
-            raise HeedError("; ".join([f"there is no text in {listing(self.names)}", *notes]))
+            raise HeedError("; ".join([f"there is no text in {listing([*self.names])}", *notes]))
         return notes
 
     def fingerprint(self) -> list:
         """Changes whenever a file's content does, or the way that it is read."""
         parts = [getattr(self.options, field.name) for field in fields(Reading)]
         parts += len(self.seen), self.hubs
-        local_sets = [path for name in self.hubs for path in sorted(Path(name[3:]).rglob("*"))]
-        for path in filter(Path.is_file, self.files + local_sets):
+        for path in self.files:
             with path.open("rb") as file:
                 parts += path.name, hashlib.file_digest(file, "sha256").digest()
         return parts

@@ -5,8 +5,8 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
-from itertools import chain, islice, zip_longest
+from functools import lru_cache
+from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,8 @@ SEPARATORS = ",;\t|"
 LONE = "\0"  # the separator of a table with one column, whose commas are text
 BATCH = 1024  # rows read at once
 DOUBLED_QUOTE = re.compile(r'(^|\t)"[^"\t]*""')
-SPACED = r'(?m)\A.*{0} |(^|{0}) +"\w'  # a space after a separator: in line 1, or before a quote
+SPACED_QUOTE = r'(?m)(^|[%s]) +"\w'
 TWO_VALUES = re.compile(r'[]}"] *\n\s*[\[{"]')  # inside one, a comma or colon would stand between
-DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is pandas' empty cell
 
 Names = Sequence[str]
 
@@ -30,7 +29,7 @@ Names = Sequence[str]
 def matching(names: Iterable[str], wanted: Names) -> list[str]:
     """The names that spell the wanted columns, or else the default ones, in any letter case."""
     wanted = wanted or DEFAULT_COLUMNS
-    return [name for one in wanted for name in names if name.strip().lower() == one.lower()]
+    return [name for one in wanted for name in names if name.strip().lower() == one.strip().lower()]
 
 
 def columns(names: Iterable[str], wanted: Names) -> list[str]:
@@ -40,8 +39,7 @@ def columns(names: Iterable[str], wanted: Names) -> list[str]:
         if len(found) != 1:
             raise HeedError(
                 f"there must be one column called {one}, and the columns are "
-                f"{listing([name[:40] for name in names], 20)}; choose one with --column, "
-                "or remove any title above them"
+                f"{listing([name[:40] for name in names], 20)}; choose one with --column"
             )
         chosen += found
     return chosen
@@ -54,17 +52,19 @@ def is_conversation(value: Any) -> bool:
 
 
 def csv_rows(path: Path, options: Reading) -> Iterator[list]:
+    def lines(start: int = 0) -> Iterator[str]:
+        return islice(read_text(path, options.encoding, by_line=True), start, None)
+
     csv.field_size_limit(MAX_RECORD)
-    lines = partial(read_text, path, options.encoding, by_line=True)
     wanted = options.column or ["text"]  # a cell cannot hold a conversation
-    top = [*islice(lines(), TITLE_ROWS)]
+    top = [*islice(lines(), TITLE_ROWS), ""]
     above, separator = csv_header(top, wanted)
     is_tsv = separator == "\t" or separator == LONE and suffix(path) == ".tsv"
-    quoted = not is_tsv or is_quoted(islice(lines(), above, None))
+    quoted = not is_tsv or is_quoted(lines(above))
     # A leading space belongs to its cell, unless the header or a "quoted cell" has one.
-    spaced = re.search(SPACED.format(f"[{separator}]"), "".join(top[above:]))
+    spaced = f"{separator} " in top[above] or re.search(SPACED_QUOTE % separator, "".join(top))
     reader = csv.reader(
-        islice(lines(), above, None),
+        lines(above),
         delimiter=separator,
         quotechar='"' if quoted else None,
         skipinitialspace=bool(spaced),
@@ -74,25 +74,33 @@ def csv_rows(path: Path, options: Reading) -> Iterator[list]:
         header = next(reader, wanted)
         chosen = [*map(header.index, columns(header, wanted))]
         for row in reader:
-            if any(map(str.strip, row)) and row != header:
-                if len(row) != len(header):
+            if "".join(row).strip() and row != header:
+                ragged = is_tsv and quoted and len(row) != len(header)  # stray quotes merged rows
+                if ragged or len(row) <= max(chosen) or any(row[len(header) :]):
                     raise csv.Error(f"{len(row)} cells under {len(header)} columns")
                 yield [row[index] for index in chosen]
     except csv.Error as error:
         raise HeedError(
-            f"line {above + reader.line_num}: {error}; a row has one cell for each column, and a "
-            'cell with a separator, a quote or a line break is in "quotes", with its own doubled'
+            f"line {above + reader.line_num}: {error}; a cell that holds a separator, a quote or "
+            'a line break must be in "quotes", with its own quotes doubled'
         ) from None
 
 
 def csv_header(top: list[str], wanted: Names) -> tuple[int, str]:
-    """The header's line and separator. Above it may be a title, whose lines have one cell."""
-    for number, line in enumerate(top):
-        separator = max(LONE + SEPARATORS, key=line.count)
-        [names] = csv.reader([line.rstrip(separator + "\n")], delimiter=separator)
-        if len(names) > 1 or number == 0 and matching(names, wanted):
+    """The header's line and separator. It has the column, or is as wide as the line below it."""
+    for number, (line, below) in enumerate(pairwise(top)):
+        separator = max(SEPARATORS, key=line.count)
+        names = cells(line, separator)
+        found = matching(names, wanted)
+        if len(names) > 1 and (found or len(names) == len(cells(below, separator))):
             return number, separator
-    return 0, LONE
+        if found and not any(map(str.strip, top[:number])):
+            return number, LONE
+    return 0, ","
+
+
+def cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line.rstrip(separator + "\n")], delimiter=separator))
 
 
 def is_quoted(lines: Iterator[str]) -> bool:
@@ -121,10 +129,11 @@ def json_values(path: Path, encoding: str) -> Iterator[Any]:
     texts: Iterable[str] = read_text(path, encoding, by_line=True)
     if suffix(path) == ".json" and not TWO_VALUES.search(next(read_text(path, encoding), "")):
         texts = [read_whole(path, encoding)]
-    for above, text in enumerate(map(str.rstrip, texts)):
+    decoder = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is pandas' empty cell
+    for above, text in enumerate(texts):
         try:
-            if text:
-                yield DECODER.decode(text)
+            if text.strip():
+                yield decoder.decode(text.rstrip())
         except (ValueError, RecursionError) as error:
             raise HeedError(
                 f"line {above + getattr(error, 'lineno', 1)} is not valid JSON; "
@@ -133,40 +142,42 @@ def json_values(path: Path, encoding: str) -> Iterator[Any]:
 
 
 def unpack(value: Any, wanted: Names) -> Iterable:
-    """The records in a file's one value. What is neither a list nor a table is one record."""
+    """The records in a file's one value."""
     match value:
-        case list():
+        case list() if not is_conversation(value) or are_records(value, wanted):
             return value
         case {"columns": [*names], "data": [[*_], *_] as rows}:
             return (dict(zip(map(str, names), row, strict=False)) for row in rows)
-        case dict() if matching(value, wanted):
+        case dict() if matching(value, wanted):  # one record, or whole columns
             names = columns(value, wanted)
-            table = [cells(value[name]) for name in names]
+            table = [column_cells(value[name]) for name in names]
             if all(table):
                 return (dict(zip(names, row, strict=True)) for row in zip_longest(*table))
-        case dict() if "".join(value).isdigit() or all(  # rows by their index
-            isinstance(row, dict) and matching(row, wanted) for row in value.values()
-        ):
+        case dict() if "".join(value).isdigit() or are_records(value.values(), wanted):
             return value.values()
-        case dict():
-            return [*wrapped(value)] or [value]
+        case dict() if lists := [*record_lists(value)]:
+            return chain(*lists)
     return [value]
 
 
-def cells(column: Any) -> Iterable:
-    """Nothing, if this is a single cell and not a whole column."""
-    if isinstance(column, dict):
-        return column.values()
-    return column if isinstance(column, list) and not is_conversation(column) else []
+def column_cells(value: Any) -> Iterable:
+    """Nothing, if the value is a single cell."""
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) and not is_conversation(value) else []
 
 
-def wrapped(wrapper: dict) -> Iterator:
-    """What is in all its lists of objects, so that none is passed over in silence."""
+def are_records(values: Iterable, wanted: Names) -> bool:
+    return all(isinstance(value, dict) and matching(value, wanted) for value in values)
+
+
+def record_lists(wrapper: dict) -> Iterator[list]:
+    """All the lists of objects in it, so that none is passed over in silence."""
     for name, part in wrapper.items():
         if isinstance(part, dict) and name != "schema":  # which pandas writes beside "data"
-            yield from wrapped(part)
+            yield from record_lists(part)
         elif isinstance(part, list) and (name == "data" or dict in map(type, part)):
-            yield from part
+            yield part
 
 
 def arrow_rows(path: Path, options: Reading) -> Iterator[tuple]:
@@ -199,11 +210,11 @@ def hub_rows(source: str, options: Reading) -> Iterator[tuple]:
         raise
     except Exception as error:  # datasets has no common base for network and format errors
         # Its message lists the subsets or splits, if that is the trouble, and may end in Python.
-        reason = str(error).partition("Example of usage")[0].replace("\n", " ").rstrip(". ")
-        raise HeedError(
-            f"{reason}; check its name, --subset, --split and the network, "
-            "and for a gated set accept its terms and log in with `hf auth login`"
-        ) from None
+        reason = " ".join(str(error).partition("Example of usage")[0].split())
+        remedy = "check its name, --subset, --split and the network"
+        if " gated " in reason:
+            remedy = "accept its terms on the Hub, and log in with `hf auth login`"
+        raise HeedError(f"{reason.rstrip('.')}; {remedy}") from None
 
 
 def batch_rows(batch: dict[str, list], options: Reading) -> Iterator[tuple]:

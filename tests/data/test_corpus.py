@@ -3,7 +3,9 @@ import os
 import random
 import shutil
 import sys
+from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tiktoken
@@ -120,26 +122,18 @@ def test_a_prepared_encoding_is_not_downloaded_again(prepare, monkeypatch):
         prepare("other text", "gpt2")
 
 
-def test_a_data_set_is_read_once_until_its_memo_is_deleted(prepare, monkeypatch, capsys):
-    def hub(rows, tokenizer="bytes"):
+def test_a_data_set_is_read_again_only_when_the_hub_says_that_it_changed(prepare, monkeypatch):
+    def hub(revision, rows):
+        info = (lambda *_, **__: SimpleNamespace(sha=revision)) if revision else offline
+        monkeypatch.setattr(huggingface_hub, "dataset_info", info)
         monkeypatch.setattr(data.records, "hub_rows", (lambda *_: rows) if rows else offline)
-        return prepare(None, tokenizer, sources=("hf:someone/stories",))
+        return prepare(None, sources=("hf:someone/stories",))
 
     rows = [[paragraph] for paragraph in demo_text()[:9000].split("\n\n")]
-    first = hub(rows)
-    assert hub(None).folder == first.folder
-    os.remove(capsys.readouterr().err.partition("delete ")[2].splitlines()[0])
-    second = hub(rows[5:])
-    assert hub(None).folder == second.folder != first.folder
-    # New tokens need the text again, and are recorded as the text that came.
-    assert hub(rows, 300).record["corpus"] == first.record["corpus"]
-
-
-def test_a_data_set_in_a_local_folder_is_read_again_when_it_changes(prepare, saved, monkeypatch):
-    monkeypatch.setattr(data.records, "hub_rows", lambda *_: [[(folder / "a.txt").read_text()]])
-    for text in ("one text", "another"):
-        folder = saved({"a.txt": text})
-        assert prepare(None, sources=(f"hf:{folder}",), val=VAL).trained == text
+    first = hub("one", rows)
+    assert hub("one", None).folder == hub(None, None).folder == first.folder
+    second = hub("two", rows[5:])
+    assert hub(None, None).folder == second.folder != first.folder
 
 
 def test_scoring_reads_copies_too(saved):
@@ -178,7 +172,7 @@ def test_the_survey_gives_the_size_and_the_common_characters(saved, tmp_path):
     text = "".join(random.Random(0).choices(common, k=20_000)) + "rare"
     options = TextOptions(sources=(str(saved({"a.txt": text})),), data_dir=str(tmp_path))
     for _ in ("read", "remembered"):
-        with survey(options, None, None) as surveyed:
+        with survey(options) as surveyed:
             assert (surveyed.size, surveyed.alphabet) == (len(text.encode()), 500)
 
 

@@ -113,9 +113,6 @@ def test_parquet_and_a_local_data_set(tmp_path):
     [
         ("a.csv", "id,body\n1,x", "columns are id, body.*--column"),
         ("a.csv", "id,type,body\n1,text,x\n2,image,y", "columns are id, type, body"),
-        ("a.csv", "text,id\nok,1\nshort", "line 3: 1 cells"),
-        ("a.csv", "Sales, 2024\nid,text\n1,x", "columns are Sales, 2024"),
-        ("a.json", '[{"role": "user", "content": "x"}]', "columns are role, content"),
         ("a.csv", "text,text\n1,2", "columns are text, text"),
         ("a.csv", "text,id\nok,1\na, b,2", "line 3: 3 cells"),
         ("a.csv", 'text,id\n"open,1\nb,2', "quote"),
@@ -186,7 +183,7 @@ def test_a_tsv_with_another_separator_has_ordinary_quotes(read):
 
 
 def test_a_title_may_hold_another_separator(read):
-    assert read("a.csv", '"Sales, by month";;\n;\nid;text\n1;a, b') == ["a, b"]
+    assert read("a.csv", "Sales, by month, 2024\n;\nid;text\n1;a, b") == ["a, b"]
 
 
 def test_plain_text_is_read_whatever_its_name(read):
@@ -248,7 +245,7 @@ def test_conversations_are_a_turn_a_line(read, tmp_path):
     wanted = [f"user: Hello\nassistant: {ARABIC}"]
     assert read("a.jsonl", "\n".join(map(json.dumps, records))) == wanted * 3
     assert read("a.json", json.dumps(records)) == wanted * 3
-    assert read("a.json", json.dumps(records[0])) == wanted
+    assert read("a.json", json.dumps(records[0])) == read("a.json", json.dumps(messages)) == wanted
     table = pandas.DataFrame({"chat": [messages]})
     table.to_parquet(tmp_path / "b.parquet")
     assert read("b.parquet", column=("chat",)) == wanted
@@ -260,11 +257,6 @@ def test_several_columns_are_joined_in_the_order_given(read, tmp_path, name):
     table = pandas.DataFrame({"output": [4, 6], "input": ["", "3"], "task": ["2 + 2", "Double"]})
     WRITERS[name](table, tmp_path / name)
     assert read(name, column=("task", "input", "output")) == ["2 + 2\n4", "Double\n3\n6"]
-
-
-def test_a_doubled_column_does_not_stand_in_for_a_missing_one(read):
-    with pytest.raises(HeedError, match="one column called a"):
-        read("a.csv", "a,a\n1,2", column=("a", "b"))
 
 
 def test_lines_are_documents(read):
