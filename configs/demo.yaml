@@ -1,5 +1,7 @@
-# A first run: a minute on the text that ships with Python, with enough heads to look at.
-# Sequences that echo themselves make it learn an induction head.
+# A first run: a minute on the text that ships with Python.
+# The copying drill teaches it an induction head, and the rows that echo themselves keep that in use.
 minutes: 1
-echo: 0.33
-model: {layers: 2, width: 128, heads: 4, context: 128}
+copying: true
+echo: 0.2
+weight_decay: 0.3
+model: {layers: 2, width: 128, heads: 2, context: 128}

@@ -23,6 +23,7 @@ SAVE_SECONDS = 240
 SNAPSHOTS = [1 / 243, 1 / 81, 1 / 27, 1 / 9, 1 / 5, 1 / 3, 1 / 2, 2 / 3]  # shares of the run
 LARGE = 2e7  # parameters; a fine-tune of more takes no snapshots, which would fill the disk
 CLOSING_SAVES = 4  # a fine-tune's closing work takes about this many times its first save
+DRILL_RATE = 2  # times the usual rate: the heads then form in half the steps
 DIVERGED = 5  # times the loss of guessing
 HEAD_TOKENS = 512  # of held-out text, on which the heads are scored
 SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -57,9 +58,11 @@ class Clock(Callback):
         if module.device.type != "cpu":
             torch.get_device_module(module.device).manual_seed(seed)
 
-    def on_before_optimizer_step(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
         if self.drilling:  # random tokens would only spoil what the embedding knows of the text
             module.model.embedding.weight.grad = None
+            for group in optimizer.param_groups:
+                group["lr"] *= DRILL_RATE
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         schedule = module.job.schedule
