@@ -6,7 +6,7 @@ import torch
 
 from checkpoints.load import Checkpoint, open_model
 from checkpoints.run import Run
-from common.devices import describe, pick_device
+from common.devices import describe, find_gpu, pick_device
 from common.machine import Hardware, launcher
 from common.messages import HeedError, notice
 from common.options import Choices, Pathlike, fields, flag, flatten
@@ -27,6 +27,8 @@ def prepare_device(request: Request, base: Checkpoint | None) -> tuple[torch.dev
     """Also drops what a resumed run had fitted to another machine."""
     choices = request.choices
     name = choices.get("device", "auto")
+    if "device" not in request.given and name != "cpu" and name.split(":")[0] != find_gpu()[0]:
+        name = "auto"  # a resumed run has moved to a machine without its GPU
     device = pick_device(name)
     if device.type == "mps":
         largest = plan(choices, describe(device), Text(2**40), shape_of(request, base, "mps"))

@@ -16,7 +16,7 @@ import heed
 import train
 from checkpoints.run import Run
 from configs.resolve import Request
-from configs.stored import PRESETS, read_config, read_record
+from configs.stored import PRESETS, read_config, read_record, write_record
 from heed import HeedError
 from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
 from training.claim import claim
@@ -354,3 +354,13 @@ def test_a_score_on_text_that_only_repeats_itself_is_called_so(tmp_path, cli):
     said = cli("train", tmp_path / "a.txt", "--out", tmp_path / "run", *flags(TINY))
     assert "on training text" in said.out and "on held-out text" not in said.out + said.err
     assert json.loads((tmp_path / "run/summary.json").read_bytes())["scored_on"] == "training text"
+
+
+def test_a_run_from_a_gpu_resumes_on_a_machine_without_one(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    copy = shutil.copytree(run, tmp_path / "copy")
+    record = read_record(copy) | {"hardware": "H100"}
+    record["settings"] |= {"device": "cuda:1", "devices": 4, "compile": True}
+    write_record(copy, record)
+    heed.train(out=copy, resume=True, steps=122)
+    assert max(logged(copy, "loss")) == 122 and not Run(copy).settings().compile
