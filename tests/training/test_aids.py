@@ -77,7 +77,7 @@ def test_the_drill_scores_only_repeats_for_any_variant_or_network(own, book, tmp
     assert heed.train(book, out=tmp_path, callbacks=keep, **settings).model.config.tied
     (inputs, targets), (last, _) = keep.batches[0], keep.batches[-1]
     drilled = [pair for pair in zip(inputs, targets, strict=True) if pair[1][0] == IGNORED]
-    assert inputs.size(1) < last.size(1) == 64 and len(drilled) >= len(inputs) / 2
+    assert inputs.size(1) < last.size(1) == 64 and len(drilled) == len(inputs)
     for ids, wanted in drilled:
         period = int((wanted == IGNORED).sum())
         assert torch.equal(wanted[period:], ids[1 : len(ids) - period + 1])
