@@ -21,6 +21,7 @@ DEPENDANTS = {
     "sources": {"subset", "split"},
     "tokenizer": {"vocab"},
     "aids": {"copying"},
+    "echo": {"copying", "model.tied"},
     "copying": {"model.tied"},
     "model.attention": VARIANT_SETTINGS,
 }

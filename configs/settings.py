@@ -57,7 +57,7 @@ class Settings(Compute, TextOptions):
     weight_decay: float = option(PLANNED, "Muon's weight decay; AdamW's scales with it", 0)
     bpe_dropout: float = option(PLANNED, "share of training tokens that are split in two", 0, 1)
     aids: bool = option(True, "use the bigram start and the sampled softmax")
-    echo: float = option(0.0, "share of sequences that repeat themselves, to teach copying", 0, 1)
+    echo: float = option(0.0, "share of rows that go on with the copying drill", 0, 1)
     copying: bool = option(PLANNED, "start with a copying drill, and tie the embeddings")
     eval_every: int = option(PLANNED, "steps between validations", 1)
     val_tokens: int = option(PLANNED, "most held-out tokens scored at a validation", 1)

@@ -87,7 +87,7 @@ def test_the_drill_scores_only_repeats_for_any_variant_or_network(own, book, tmp
 def test_echo_repeats_its_share_of_the_rows(book, tmp_path):
     heed.train(book, out=tmp_path, callbacks=(keep := Keep()), echo=0.25, **TINY | {"batch": 16})
     rows = torch.cat([inputs for inputs, _ in keep.batches])
-    echoes = sum(any(torch.equal(row[n:], row[:-n]) for n in range(12, 33)) for row in rows)
+    echoes = sum(any(torch.equal(row[n:], row[:-n]) for n in range(8, 45)) for row in rows)
     assert echoes / len(rows) == pytest.approx(0.25, abs=0.08)
 
 
