@@ -11,7 +11,7 @@ TWICE := "A cat may look at a class. A cat may look at a class."
 demo: .venv/runtime
 	rm -rf $(DEMO)
 	trap 'touch $(DEMO)/.make-demo' EXIT INT; $(BIN)/python train.py --config demo --out $(DEMO)
-	$(BIN)/python sample.py $(DEMO) "The return statement" --seed 0 --verify
+	$(BIN)/python sample.py $(DEMO) "The return statement" --seed 0 --repetition-penalty 1.15 --verify
 	$(BIN)/python inspect_attention.py $(DEMO)
 	$(BIN)/python inspect_attention.py $(DEMO) $(TWICE) --head induction --out $(DEMO)/attention.png
 	$(BIN)/python inspect_attention.py $(DEMO) $(TWICE) --head induction --out $(DEMO)/attention.html

@@ -20,6 +20,7 @@ from training.job import Job
 
 SAMPLE_TOKENS = 80
 SAMPLE_ITEMS = 10  # with --lines
+SAMPLE_PENALTY = 1.15  # a small model that can copy tends to loop
 
 
 def announce(job: Job, hardware: Hardware, resumed: bool) -> None:
@@ -82,7 +83,8 @@ def conclude(job: Job, wandb: list) -> None:
             lm.generate(samples=SAMPLE_ITEMS, tokens=SAMPLE_TOKENS, seed=settings.seed)
         )
     else:
-        sample = lm.generate(tokens=SAMPLE_TOKENS, seed=settings.seed, ignore_end=True)
+        options = {"ignore_end": True, "repetition_penalty": SAMPLE_PENALTY}
+        sample = lm.generate(tokens=SAMPLE_TOKENS, seed=settings.seed, **options)
     write(run.folder / "sample.txt", sample.encode())
     plot_loss(metrics, summary["scored_on"], run.folder / "loss.png")
     write(run.folder / "summary.json", json.dumps(summary, indent=1).encode())

@@ -55,7 +55,9 @@ def test_an_aid_that_cannot_apply_is_named_in_the_plan_and_by_compare(run, book,
     assert "no bigram start" in capsys.readouterr().err
     assert (heed.load(tmp_path / "start", 0, OwnStart).model.embedding.weight == 0.5).all()
     assert "no bigram start" in str(heed.compare(run, tmp_path / "start"))
-    assert heed.train(book, out=tmp_path / "bias", network=Biased, **TINY).model.bias.all()
+    assert heed.train(
+        book, out=tmp_path / "bias", network=Biased, **TINY | {"vocab": 2100}
+    ).model.bias.all()
     assert "no sampled softmax" in capsys.readouterr().err
 
 
