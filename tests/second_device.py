@@ -25,6 +25,7 @@ TAKE_HOST_INDICES = {aten.index.Tensor, aten.index_put_.default, aten._index_put
 # The host has to know their results, or the size of them.
 READS = {aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default}
 waits = []  # the operations at which the host would have waited for a real card
+uploads = []  # those that copy from the CPU to the card
 
 
 class OnCard(torch.Tensor):
@@ -76,6 +77,8 @@ def dispatch(op, args, kwargs):
         raise RuntimeError(f"{op} was given tensors on the card and on the CPU")
     if op in READS or not writes_card or (reads_card and reads_host):
         waits.append(str(op))
+    if writes_card and reads_host:
+        uploads.append(str(op))
     if target is not None:
         kwargs = kwargs | {"device": torch.device("cpu")}
     inputs = {id(on_host(x)): x for x in tensors}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from lightning import Callback
 
 import heed
@@ -67,10 +68,10 @@ else:
         assert lm.evaluate(book, max_bytes=900).loss == pytest.approx(expected, rel=1e-4)
 
     def test_the_attention_layer_works_alone():
-        import torch
-
         layer = heed.Attention(heed.ModelConfig()).to("card")
+        second_device.uploads.clear()
         assert layer(torch.ones(1, 5, 64, device="card"), causal=False).device.type == "card"
+        assert not second_device.uploads
 
     def test_lines_then_a_fine_tune_then_an_export(tmp_path, cli):
         sums = "\n".join(f"{a}+{b}={a + b}" for a in range(30) for b in range(30))

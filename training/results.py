@@ -83,7 +83,7 @@ def conclude(job: Job, wandb: list) -> None:
             lm.generate(samples=SAMPLE_ITEMS, tokens=SAMPLE_TOKENS, seed=settings.seed)
         )
     else:
-        options = {"ignore_end": True, "repetition_penalty": SAMPLE_PENALTY}
+        options: dict = {"ignore_end": True, "repetition_penalty": SAMPLE_PENALTY}
         sample = lm.generate(tokens=SAMPLE_TOKENS, seed=settings.seed, **options)
     write(run.folder / "sample.txt", sample.encode())
     plot_loss(metrics, summary["scored_on"], run.folder / "loss.png")
