@@ -7,11 +7,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from common.files import replacing
+from common.files import is_run, replacing
 from common.messages import HeedError, notice, printable
 from common.options import as_list, flatten
 from configs.resolve import BOOKKEEPING, without
-from configs.stored import is_run, read_metrics, read_record, scored_on
+from configs.stored import read_metrics, read_record, scored_on
 
 Row = dict[str, Any]
 # These have no bearing on what is learned.

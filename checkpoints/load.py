@@ -7,9 +7,8 @@ import torch
 
 from checkpoints.huggingface import import_model
 from checkpoints.run import Run, assemble, probe, read_metadata, read_tensors, weights
-from common.files import is_hub
+from common.files import is_hub, is_run
 from common.messages import HeedError, notice, notice_once
-from configs.stored import is_run
 from data.tokenizer import Tokenizer
 from model.gpt import GPT
 

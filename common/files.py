@@ -22,6 +22,13 @@ def is_hub(name: str) -> bool:
     return name.startswith("hf:") and not os.path.exists(name)
 
 
+def is_run(folder: Path) -> bool:
+    try:
+        return b"heed_format:" in (folder / "config.yaml").read_bytes()
+    except OSError:
+        return False
+
+
 def absolute(name: str) -> str:
     """The same source, as seen from any working directory."""
     if is_hub(name):

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.files import absolute
+from common.files import absolute, is_run
 from common.machine import launcher
 from common.messages import HeedError, notice_once
 from common.options import Choices, Pathlike, fields, flag
 from configs.settings import Reading, model_config
-from configs.stored import Record, is_run, read_config, read_record, stored_choices
+from configs.stored import Record, read_config, read_record, stored_choices
 
 VARIANT_SETTINGS = {"model.window", "model.global_tokens", "model.stride"}
 # A flag that changes one of these also drops the settings that went with its old value.

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from checkpoints.migrate import FORMAT, upgraded
-from common.files import damage_named, write
+from common.files import damage_named, is_run, write
 from common.messages import HeedError
 from common.options import Choices, checked, flatten
 from configs.settings import Settings
@@ -27,13 +27,6 @@ def read_yaml(path: Path) -> Record:
         raise HeedError(f"{path} must hold settings as `name: value` lines")
     with damage_named(path, KeyError, TypeError, AttributeError):
         return upgraded(content) if "heed_format" in content else content
-
-
-def is_run(folder: Path) -> bool:
-    try:
-        return b"heed_format:" in (folder / "config.yaml").read_bytes()
-    except OSError:
-        return False
 
 
 def read_record(run: Path) -> Record:

@@ -13,10 +13,9 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from common.files import is_hub
+from common.files import is_hub, is_run
 from common.messages import HeedError, listing, progress_bar
 from configs.settings import Reading
-from configs.stored import is_run
 from data.readers import check_encoding, open_bytes, unpacked_name
 from data.records import Source, pieces
 from data.text import Text

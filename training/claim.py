@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from common.files import PARTIAL
+from common.files import PARTIAL, is_run
 from common.machine import is_leader
 from common.messages import HeedError
 from configs.resolve import Request
-from configs.stored import is_run, read_record, write_record
+from configs.stored import read_record, write_record
 
 LOCK = ".heed-lock"
 FIRST_FILES = ("config.yaml", "vocabulary.json", "text.safetensors", "metrics.jsonl", LOCK)
