@@ -18,7 +18,7 @@ from common.files import damage_named, replacing, write
 from common.messages import HeedError, listing
 from configs.settings import Settings, settings_from
 from configs.stored import Record, read_metrics, read_record, stored_choices, write_record
-from data.corpus import Corpus, kept_corpus
+from data.corpus import Corpus, kept
 from data.tokenizer import Tokenizer, read_tokenizer
 from model.config import ModelConfig
 from model.gpt import GPT, evaluating
@@ -44,7 +44,8 @@ class Run:
         return read_metrics(self.folder)
 
     def corpus(self) -> Corpus | None:
-        return kept_corpus(self.record)
+        record = self.record
+        return kept(record["settings"].get("data_dir"), record.get("tokens", ""))
 
     def counts(self) -> Tensor:
         """How often each token occurs in the training text."""
@@ -65,8 +66,8 @@ class Run:
         write(self.folder / "vocabulary.json", vocabulary)
         write(self.folder / "text.safetensors", safetensors.torch.save({"counts": counts}))
         # What was logged after `step` is about to happen again.
-        kept = [line for line in self.metrics() if line["step"] <= step] if step else []
-        write(self.folder / "metrics.jsonl", b"".join(map(json_line, kept)))
+        earlier = [line for line in self.metrics() if line["step"] <= step] if step else []
+        write(self.folder / "metrics.jsonl", b"".join(map(json_line, earlier)))
         record["held_out_tokens"] = len(corpus.val) - 1
         record["vocabulary"] = digest(vocabulary)
         record["settings"] = dataclasses.asdict(settings)

@@ -2,17 +2,16 @@
 
 import hashlib
 import json
+import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cache
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
 from threading import get_ident
-from unicodedata import normalize
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -20,28 +19,24 @@ from filelock import FileLock
 from common.files import cache_folder, replacing, write
 from common.messages import HeedError, notice
 from configs.settings import Reading, TextOptions
-from configs.stored import Record
 from data.demo import demo_file
 from data.sources import TOKEN_FOLDER, Sources
 from data.split import Overlap, hold_out
 from data.text import BOUNDARY, CHUNK, Text, documents, parallel
-from data.tokenizer import BytePairs, Tokenizer, read_tokenizer
+from data.tokenizer import BytePairs, Tokenizer, check_name, read_tokenizer
 
-METHOD = b"2"  # part of every digest: change it when the same files would give other tokens
+METHOD = 3  # part of every folder's name: change it when the same files would give other tokens
+SALT = b"2"  # of every digest; runs are compared by their digests, so it never changes
 COMMON = 10  # occurrences that earn a character a token of its own
 NEGLIGIBLE = 0.02  # a share of the held-out text that is too small to move a score, or to give one
-ENTRIES: Record = {  # a corpus's entries in config.yaml, with their defaults
-    "corpus": None,  # a digest of the text that was read
-    "held_out": None,  # a digest of the held-out text
-    "unseen": True,  # whether the weights are known not to have trained on that
-    "earlier": [],  # the token folders of the runs behind --init
-}
+
+Vocabulary = Callable[[int, int], int]  # from bytes of text and size of alphabet, to tokens
 
 
 class Corpus:
     """Each token file has an opening token, then documents with the separator between them."""
 
-    def __init__(self, folder: Path, record: Record = ENTRIES) -> None:
+    def __init__(self, folder: Path, lines: bool = False) -> None:
         stored = json.loads((folder / "corpus.json").read_bytes())
         self.folder = folder
         self.size: int = stored["size"]  # bytes of text in the sources
@@ -51,8 +46,8 @@ class Corpus:
         dtype = token_type(self.tokenizer)
         self.train = np.memmap(folder / "train.bin", dtype, "r", shape=stored["train_tokens"])
         self.val = np.memmap(folder / "val.bin", dtype, "r", shape=stored["val_tokens"])
-        self.record = {name: record.get(name, ENTRIES[name]) for name in ENTRIES}
-        self.record["tokens"] = folder.name
+        self.opening = self.tokenizer.opening if lines else None  # the token before each item
+        self.item_tokens = len(self.train) / int(self.counts[self.opening]) if lines else math.inf
 
     def held_out(self, most: int) -> tuple[np.ndarray, int]:
         """Up to `most` held-out tokens after the opening one, and their bytes of text."""
@@ -71,18 +66,162 @@ class Corpus:
                 yield block
 
 
-def prepared(folder: Path, record: Record = ENTRIES) -> Corpus | None:
+class Origin(NamedTuple):
+    """Where a corpus came from."""
+
+    corpus: str  # a digest of the text that was read, of the sources and of --val
+    held_out: str  # a digest of the text that is scored
+    files: str  # as `files_digest` gives it
+    unseen: bool  # whether training is known not to hold the text that is scored
+
+
+class Survey(NamedTuple):
+    """What reading found out. It is kept, to spare the next command from reading the same files."""
+
+    corpus: str
+    held_out: str
+    unseen: bool
+    size: int  # in bytes
+    alphabet: int  # how many characters are in common use
+    notes: list[str]  # for the user
+    revisions: list[str | None]  # of the data sets
+
+
+def prepare(
+    options: TextOptions, tokenizer: Tokenizer | Vocabulary, earlier: Sequence[Corpus | None] = ()
+) -> tuple[Corpus, Origin]:
+    """Read, split and tokenise the text, unless that has been done before.
+
+    `earlier` is what the weights have already been trained on, with None for tokens that are gone.
+    """
+    check_name(options.tokenizer)
+    if not options.sources:
+        notice("no SOURCE given: using the demo text, Python's language reference")
+    sources, val = find_sources(options)
+    revisions = [*map(revision, sources.hubs + val.hubs)]
+    if not revisions and (options.subset or options.split != "train"):
+        raise HeedError("--subset and --split apply only to an hf:NAME data set")
+    nfc = tokenizer.nfc if isinstance(tokenizer, Tokenizer) else options.tokenizer == "bpe"
+    files = digest_of(sources.fingerprint(), val.fingerprint())
+    names = [corpus and corpus.folder.name for corpus in earlier]
+    root = token_folder(options.data_dir)
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    memo = root / f"{digest_of(METHOD, files, len(sources.seen), len(val.seen), nfc, names)}.json"
+
+    with (
+        FileLock(f"{memo}.lock"),  # other ranks wait here for the first
+        TemporaryFile(dir=root) as train_file,
+        TemporaryFile(dir=root) as held_file,
+    ):
+        train = Text(train_file)
+        held = Text(held_file)
+        survey = remembered(memo, revisions)
+        if not survey or not opened(folder_for(survey, options, tokenizer)):
+            notes = sources.read_into(train, nfc) + val.read_into(held, nfc)
+            survey = split_and_survey(train, held, earlier, notes, revisions)
+            write(memo, json.dumps(survey).encode())
+        for note in survey.notes:
+            notice(note)
+        folder = folder_for(survey, options, tokenizer)
+        if not opened(folder):
+            made = make_tokenizer(choose(survey, options, tokenizer), train)
+            write_corpus(folder, made, train, held, survey.size)
+
+    corpus = Corpus(folder, options.lines)
+    is_trained = isinstance(choose(survey, options, tokenizer), int)
+    if is_trained and corpus.tokenizer.size < (options.vocab or 0):
+        notice(f"the text cannot fill --vocab; it shrinks to {corpus.tokenizer.size:,} tokens")
+    return corpus, Origin(survey.corpus, survey.held_out, files, survey.unseen)
+
+
+def find_sources(options: TextOptions) -> tuple[Sources, Sources]:
+    """Those to train on, and those of --val."""
+    val = Sources(options.val, options)
+    names = options.sources or [demo_file(token_folder(options.data_dir))]
+    return Sources(names, options, val.found), val
+
+
+def files_digest(options: TextOptions) -> str:
+    """Changes with the files' names and contents, and with the way that they are read."""
+    sources, val = find_sources(options)
+    return digest_of(sources.fingerprint(), val.fingerprint())
+
+
+def remembered(memo: Path, revisions: list[str | None]) -> Survey | None:
+    if not memo.exists():
+        return None
+    survey = Survey(*json.loads(memo.read_bytes()))
+    # With no answer from the Hub, the tokens at hand are the best there are.
+    changed_on_the_hub = {*revisions} - {None, *survey.revisions}
+    return None if changed_on_the_hub else survey
+
+
+def split_and_survey(
+    train: Text, held: Text, earlier: Sequence[Corpus | None], notes: list[str], revisions: list
+) -> Survey:
+    size = train.size - 1
+    corpus = digest(train.blocks()) + digest(held.blocks())
+    if doubt := split(train, held, earlier, notes):
+        notes.append(f"{doubt}, so the score counts as one on training text")
+    characters = np.frombuffer("".join(train.sample()).encode("utf-32-le"), "<u4")
+    alphabet = int(np.sum(np.bincount(characters) >= COMMON))
+    return Survey(corpus, digest(held.blocks()), not doubt, size, alphabet, notes, revisions)
+
+
+def choose(
+    survey: Survey, options: TextOptions, tokenizer: Tokenizer | Vocabulary
+) -> Tokenizer | int | str:
+    """A tokenizer, the size of one to train, or the name of one."""
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer
+    if options.tokenizer == "bpe":
+        return tokenizer(survey.size, survey.alphabet)
+    return options.tokenizer
+
+
+def make_tokenizer(choice: Tokenizer | int | str, train: Text) -> Tokenizer:
+    if isinstance(choice, int):
+        return BytePairs.trained(train.sample(), choice)
+    return BytePairs.named(choice) if isinstance(choice, str) else choice
+
+
+def folder_for(survey: Survey, options: TextOptions, tokenizer: Tokenizer | Vocabulary) -> Path:
+    root = token_folder(options.data_dir)
+    text = digest_of(METHOD, survey.corpus) + survey.held_out
+    choice = choose(survey, options, tokenizer)
+    if not isinstance(choice, Tokenizer):
+        return root / f"{text}-{choice}"
+    for path in root.glob(f"{text}-*/vocabulary.json"):  # it may have been trained for one of these
+        if path.read_bytes() == choice.serialise():
+            return path.parent
+    return root / f"{text}-{choice.digest:.16}"
+
+
+def write_corpus(folder: Path, tokenizer: Tokenizer, train: Text, held: Text, size: int) -> None:
+    folder.mkdir(0o700, exist_ok=True)
+    write(folder / "vocabulary.json", tokenizer.serialise())
+    counts = write_tokens(folder / "train.bin", train, tokenizer)
+    stored = {
+        "size": size,
+        "counts": counts,
+        "train_tokens": sum(counts),
+        "val_tokens": sum(write_tokens(folder / "val.bin", held, tokenizer)),
+        "val_bytes": text_bytes(held.blocks()),
+    }
+    write(folder / "corpus.json", json.dumps(stored).encode())
+
+
+def opened(folder: Path, lines: bool = False) -> Corpus | None:
     """corpus.json is written last, so an interrupted preparation has none."""
     try:
-        return Corpus(folder, record)
+        return Corpus(folder, lines)
     except (OSError, ValueError, KeyError):
         return None
 
 
-def kept_corpus(record: Record) -> Corpus | None:
-    """A run's prepared tokens, if they are still there."""
-    root = token_folder(record["settings"].get("data_dir"))
-    return prepared(root / record.get("tokens", ""), record)
+def kept(data_dir: str | None, name: str, lines: bool = False) -> Corpus | None:
+    """A prepared folder, if it is still there."""
+    return opened(token_folder(data_dir) / name, lines)
 
 
 def token_folder(data_dir: str | None) -> Path:
@@ -128,125 +267,14 @@ def read_tokens(
 ) -> tuple[np.ndarray, int]:
     """All the tokens of some sources, held in memory; and their bytes of text."""
     text = Text(BytesIO())
-    for note in Sources(names, options).read_into(text):
+    for note in Sources(names, options).read_into(text, tokenizer.nfc):
         notice(note)
     return np.concatenate([*encode(text, tokenizer)]), text_bytes(text.blocks())
 
 
-@contextmanager
-def survey(
-    options: TextOptions, resumed: Record | None = None, parent: Record | None = None
-) -> Iterator["Survey"]:
-    """The text, measured and split. The records are of a run that is resumed, and of --init."""
-    root = token_folder(options.data_dir)
-    root.mkdir(0o700, parents=True, exist_ok=True)
-    resumed = resumed or {}
-    earlier = resumed.get("earlier", [])
-    other = root
-    if parent and "corpus" in parent and "corpus" not in resumed:
-        earlier = [parent["tokens"], *parent.get("earlier", [])]
-        other = token_folder(parent["settings"].get("data_dir"))
-    ancestors = [prepared(root / name) or prepared(other / name) for name in earlier]
-
-    val = Sources(options.val, options)
-    sources = Sources(options.sources or [demo_file(root)], options, val.found)
-    revisions = [*map(revision, sources.hubs + val.hubs)]
-    if not revisions and (options.subset or options.split != "train"):
-        raise HeedError("--subset and --split apply only to an hf:NAME data set")
-    # A memo of what reading found out spares the next run from reading the same files again.
-    key = sources.fingerprint(), val.fingerprint(), earlier, all(ancestors)
-    memo = root / f"{digest([repr(key).encode()])}.json"
-
-    with (
-        FileLock(f"{memo}.lock"),  # other ranks wait here for the first
-        TemporaryFile(dir=root) as train,
-        TemporaryFile(dir=root) as held,
-    ):
-        text = Survey(root, sources, val, ancestors, Text(train), Text(held))
-        facts = memo.exists() and json.loads(memo.read_bytes())
-        # With no answer from the Hub, the tokens at hand are the best there are.
-        if not facts or {*revisions} - {None, *facts["revisions"]}:
-            facts = text.read() | {"revisions": revisions, "earlier": earlier}
-            write(memo, json.dumps(facts).encode())
-        text.adopt(facts, resumed)
-        yield text
-
-
-@dataclass
-class Survey:
-    """What the plan must know before there are tokens."""
-
-    root: Path
-    sources: Sources
-    val: Sources
-    ancestors: list[Corpus | None]  # None where the tokens are gone
-    train: Text
-    held: Text
-
-    def read(self) -> Record:
-        train = self.train
-        held = self.held
-        notes = self.sources.read_into(train) + self.val.read_into(held)
-        facts: Record = {"size": train.size - 1, "notes": notes}
-        facts["corpus"] = digest(train.blocks()) + digest(held.blocks())
-        facts["doubt"] = split(train, held, self.ancestors, notes)
-        facts["held_out"] = digest(held.blocks())
-        characters = np.frombuffer("".join(train.sample()).encode("utf-32-le"), "<u4")
-        facts["alphabet"] = int(np.sum(np.bincount(characters) >= COMMON))
-        return facts
-
-    def adopt(self, facts: Record, resumed: Record) -> None:
-        self.size: int = facts["size"]  # in bytes
-        self.alphabet: int = facts["alphabet"]  # how many characters are in common use
-        self.name = facts["corpus"] + facts["held_out"]
-        if resumed.get("corpus") not in (None, facts["corpus"]):
-            raise HeedError(
-                "cannot resume: this is not the corpus that the run was trained on; "
-                "to go on with new text, start a run with --init"
-            )
-        self.record = facts | {"unseen": not facts["doubt"]}
-        if resumed.get("tokens", "").startswith(self.name):  # the same split again
-            self.record["unseen"] = resumed["unseen"]
-        elif "corpus" in resumed:  # it has trained on another split, which --init must know of too
-            self.record["unseen"] = False
-            self.record["earlier"] = [*facts["earlier"], resumed["tokens"]]
-        for note in facts["notes"]:
-            notice(note)
-        if not self.record["unseen"]:
-            doubt = facts["doubt"] or "the run may have trained on what is held out now"
-            notice(f"{doubt}, so the score counts as one on training text")
-
-    def tokenise(self, choice: Tokenizer | int | str) -> Corpus:
-        """With this tokenizer, the one of this name, or one of this size trained on the text."""
-        folder = self.root / f"{self.name}-{getattr(choice, 'digest', choice)!s:.16}"
-        if isinstance(choice, Tokenizer):  # a run's own may have been trained for another folder
-            for path in self.root.glob(f"{self.name}-*/vocabulary.json"):
-                if path.read_bytes() == choice.serialise():
-                    folder = path.parent
-        if corpus := prepared(folder, self.record):
-            return corpus
-        # So far the memo may have answered, and a data set can have changed since.
-        if not self.held.size and self.read()["corpus"] != self.record["corpus"]:
-            raise HeedError("the text changed while it was being prepared; run the command again")
-        if isinstance(choice, int):
-            choice = BytePairs.trained(self.train.sample(), choice)
-        elif isinstance(choice, str):
-            choice = BytePairs.named(choice)
-        folder.mkdir(0o700, exist_ok=True)
-        write(folder / "vocabulary.json", choice.serialise())
-        counts = write_tokens(folder / "train.bin", self.train, choice)
-        stored = {
-            "size": self.size,
-            "counts": counts,
-            "train_tokens": sum(counts),
-            "val_tokens": sum(write_tokens(folder / "val.bin", self.held, choice)),
-            "val_bytes": text_bytes(self.held.blocks()),
-        }
-        write(folder / "corpus.json", json.dumps(stored).encode())
-        return Corpus(folder, self.record)
-
-
-def split(train: Text, held: Text, ancestors: list[Corpus | None], notes: list[str]) -> str | None:
+def split(
+    train: Text, held: Text, ancestors: Sequence[Corpus | None], notes: list[str]
+) -> str | None:
     """Split the text in place. Returns why the held-out part is not known to be unseen, if so."""
     given = held.size
     if not given:
@@ -268,10 +296,6 @@ def split(train: Text, held: Text, ancestors: list[Corpus | None], notes: list[s
     for ancestor in ancestors:
         if not ancestor:
             return "the prepared tokens of a run behind --init are gone"
-        encode = ancestor.tokenizer.encode
-        if encode("e\u0301") == encode("\xe9"):  # its tokens spell composed letters, as ours will
-            parts = documents(held.read(0))
-            held.replace([BOUNDARY.join(normalize("NFC", part).encode() for part in parts)])
         unseen = Overlap(held, ancestor.spelled(ancestor.train), ancestor.size).unseen(held)
         seen = 1 - len(unseen) / held.size
         if seen > 1 - NEGLIGIBLE:
@@ -295,7 +319,11 @@ def revision(source: str) -> str | None:
 
 
 def digest(blocks: Iterable[bytes]) -> str:
-    hashed = hashlib.sha256(METHOD)
+    hashed = hashlib.sha256(SALT)
     for block in blocks:
         hashed.update(block)
     return hashed.hexdigest()[:12]
+
+
+def digest_of(*values: object) -> str:
+    return digest([repr(values).encode()])

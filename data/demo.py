@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from common.files import write
-from common.messages import notice
 
 
 def demo_text() -> str:
@@ -19,6 +18,6 @@ def demo_text() -> str:
 
 
 def demo_file(folder: Path) -> str:
-    notice("no SOURCE given: using the demo text, Python's language reference")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     write(folder / "demo.txt", demo_text().encode())
     return str(folder / "demo.txt")

@@ -9,7 +9,8 @@ from common.messages import HeedError
 from configs.settings import Reading
 from data.readers import read_text, suffix
 from data.tables import READERS, hub_rows, is_conversation
-from data.text import BOUNDARY
+from data.text import BOUNDARY, documents
+from data.tokenizer import composed
 
 WORDS = ("content", "value", "parts", "text")  # where a turn of a conversation has its words
 END_OF_TEXT = re.compile(rb"<\|endoftext\|>(?:\s*<\|endoftext\|>)*[ \t]*(?:\n+|\Z)")
@@ -18,10 +19,12 @@ CONTINUATION = bytes(range(0x80, 0xC0))  # of a UTF-8 character, after its first
 Source = Path | str  # a file, or "hf:NAME"
 
 
-def pieces(source: Source, options: Reading, room: int) -> Iterator[bytes]:
+def pieces(source: Source, options: Reading, room: int, nfc: bool) -> Iterator[bytes]:
     """About `room` bytes of the source's text at most, with a boundary after each document."""
     last = BOUNDARY
     for piece in raw_pieces(source, options):
+        if nfc:
+            piece = BOUNDARY.join(composed(part).encode() for part in documents(piece))
         if last.endswith(BOUNDARY):  # no document is empty
             piece = piece.lstrip(BOUNDARY)
         if len(piece) > room:

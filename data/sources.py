@@ -81,7 +81,7 @@ class Sources:
                 found += self.walk(path, rules) if path.is_dir() else [path]
         return found
 
-    def read_into(self, text: Text) -> list[str]:
+    def read_into(self, text: Text, nfc: bool = False) -> list[str]:
         """Returns what to tell the user. A file that proves unreadable is taken back whole."""
         check_encoding(self.files, self.options.encoding)
         most = self.options.max_bytes or sys.maxsize
@@ -93,7 +93,7 @@ class Sources:
                 if before >= most:
                     break
                 try:
-                    for piece in pieces(source, self.options, most - before):
+                    for piece in pieces(source, self.options, most - before, nfc):
                         text.append(piece)
                         advance(len(piece))
                     read.add(source)
@@ -112,7 +112,7 @@ class Sources:
     def fingerprint(self) -> list:
         """Changes whenever a file's content does, or the way that it is read."""
         parts = [getattr(self.options, field.name) for field in fields(Reading)]
-        parts += len(self.seen), self.hubs
+        parts += self.hubs
         for path in self.files:
             with path.open("rb") as file:
                 parts += path.name, hashlib.file_digest(file, "sha256").digest()

@@ -45,6 +45,7 @@ class Tokenizer:
     specials: set[int]  # the control tokens, which stand for no text
     prefix: tuple = ()  # a start token, for imported models that expect one
     separator: tuple  # between two documents: end of text, then any start token
+    nfc: bool  # whether a letter's composed and decomposed spellings get the same tokens
     stored: dict  # the content of vocabulary.json
 
     def encode(self, text: str, special: bool = False) -> list[int]:
@@ -166,6 +167,7 @@ class Imported(Tokenizer):
         self.size = max(inner.get_vocab().values()) + 1
         self.added = inner.get_added_tokens_decoder()
         self.specials = {token for token, added in self.added.items() if added.special}
+        self.nfc = self.encode("e\u0301") == self.encode("\xe9")
         self.byte_level = "ByteLevel" in str(inner.decoder)
         # The start tokens are those that the post-processor puts before a placeholder.
         placeholder = tokenizers.Encoding()

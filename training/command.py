@@ -74,12 +74,12 @@ def prepare_job(request: Request, run: Run, record: Record) -> Job:
         if base.run and "note" in base.run.record:
             record["note"] = base.run.record["note"]
     device, hardware = prepare_device(request, base)
-    settings, corpus, record["step_tokens"] = prepare(request, hardware, base)
+    settings, corpus, entries = prepare(request, hardware, base)
     network = skeleton(settings.model, run.network)
     record["hardware"] = hardware.name
     record["aids"] = aids_for(network, settings, device)
     record["parameters"] = sum(weight.numel() for weight in network.parameters())
-    record = request.resumed | corpus.record | record
+    record = request.resumed | entries | record
     schedule = Schedule(settings, state, request.began, record["parameters"])
     if request.resumed:
         schedule.refuse_spent(request.resumed["settings"])

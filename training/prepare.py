@@ -1,5 +1,6 @@
 """From a request to a plan: choose the device, read the text, and fill in the settings."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,8 +15,9 @@ from configs.plan import Text, plan, vocabulary
 from configs.resolve import FITTED, TEXT, VARIANT_SETTINGS, Request, changed, without
 from configs.settings import Settings, TextOptions
 from data.batches import repetition
-from data.corpus import Corpus, kept_corpus, survey
-from data.tokenizer import Tokenizer, check_name
+from data.corpus import Corpus, kept
+from data.corpus import prepare as prepare_text
+from data.tokenizer import Tokenizer
 
 H100 = Hardware("cuda", "H100", 989e12, 80e9, bf16=True, compiler=True)
 WORTH_AN_APPLE_GPU = 256  # width
@@ -68,45 +70,64 @@ def shape_of(request: Request, base: Checkpoint | None, kind: str) -> Choices:
 
 def prepare(
     request: Request, hardware: Hardware, base: Checkpoint | None
-) -> tuple[Settings, Corpus, float]:
-    """The plan, the tokens, and the mean number of them in a step."""
+) -> tuple[Settings, Corpus, dict]:
+    """The plan, the tokens, and their entries in the record."""
     choices = request.choices
     shape = shape_of(request, base, hardware.kind)
     plan(choices, hardware, Text(), shape)  # refuses what it can before any text is read
-    corpus = prepare_corpus(request, hardware, base)
+    corpus, entries = prepare_corpus(request, hardware, base)
     tokens = len(corpus.train)
     text = Text(
         corpus.size, corpus.tokenizer.size, tokens, len(corpus.val), repetition(corpus.train)
     )
-    if choices.get("lines"):
-        text = text._replace(item=tokens / int(corpus.counts[corpus.tokenizer.opening]))
+    text = text._replace(item=corpus.item_tokens)
     settings = plan(choices, hardware, text, shape)
     if (wanted := choices.get("precision", "auto")) not in ("auto", settings.precision):
         notice(f"this {hardware.name} has no native {wanted}; training in {settings.precision}")
-    return settings, corpus, settings.batch * min(text.item, settings.model.context)
+    entries["step_tokens"] = settings.batch * min(text.item, settings.model.context)
+    return settings, corpus, entries
 
 
-def prepare_corpus(request: Request, hardware: Hardware, base: Checkpoint | None) -> Corpus:
+def prepare_corpus(
+    request: Request, hardware: Hardware, base: Checkpoint | None
+) -> tuple[Corpus, dict]:
     choices = request.choices
     options = TextOptions(**{name: choices[name] for name in choices.keys() & fields(TextOptions)})
     if resumed := request.resumed:
-        resumed["settings"]["data_dir"] = options.data_dir
         same_text = resumed.get("needs_its_tokens") or TEXT.isdisjoint(request.given)
-        if same_text and (corpus := kept_corpus(resumed)):
-            return corpus  # even if the sources have since moved
+        corpus = kept(options.data_dir, resumed.get("tokens", ""), options.lines)
+        if same_text and corpus:
+            return corpus, {}  # even if the sources have since moved
         if resumed.pop("needs_its_tokens", False):
             resumed["corpus"] = None
-    check_name(options.tokenizer)
-    tokenizer: Tokenizer | str | None = None if options.tokenizer == "bpe" else options.tokenizer
+    tokenizer: Tokenizer | None = None
     if base:
         tokenizer = base.tokenizer
     elif request.vocabulary:
         tokenizer = Run(request.vocabulary).tokenizer()
-    with survey(options, resumed, base.run.record if base and base.run else None) as text:
-        corpus = text.tokenise(tokenizer or vocabulary(choices, hardware, text.size, text.alphabet))
-    if corpus.tokenizer.size < (options.vocab or 0) and not tokenizer:
-        notice(f"the text cannot fill --vocab; it shrinks to {corpus.tokenizer.size:,} tokens")
-    return corpus
+    names = resumed.get("earlier", [])
+    other = options.data_dir
+    if base and base.run and "corpus" not in resumed:
+        parent = base.run.record
+        names = [parent["tokens"], *parent.get("earlier", [])]
+        other = parent["settings"].get("data_dir")
+    earlier = [kept(options.data_dir, name) or kept(other, name) for name in names]
+    sized = partial(vocabulary, choices, hardware)
+    corpus, origin = prepare_text(options, tokenizer or sized, earlier)
+    if resumed.get("corpus") not in (None, origin.corpus):
+        raise HeedError(
+            "cannot resume: this is not the corpus that the run was trained on; "
+            "to go on with new text, start a run with --init"
+        )
+    unseen = origin.unseen
+    if resumed.get("tokens") == corpus.folder.name:
+        unseen = resumed["unseen"]
+    elif "corpus" in resumed:  # it has trained on another split, which --init must know of too
+        notice("the run may have trained on what is held out now, so it is scored as training text")
+        unseen = False
+        names = [*names, resumed["tokens"]]
+    entries = {"corpus": origin.corpus, "held_out": origin.held_out, "unseen": unseen}
+    return corpus, entries | {"earlier": names, "tokens": corpus.folder.name}
 
 
 def tokenise_only(flags: Choices, config: Pathlike | None) -> Path:

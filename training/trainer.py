@@ -42,7 +42,7 @@ class DataParallel(DDPStrategy):
         job = vars(self.lightning_module)["job"]
         for name in "settings", "schedule", "state", "record":
             setattr(job, name, self.broadcast(getattr(job, name)))
-        tokens = job.corpus.record["corpus"], job.corpus.tokenizer.digest
+        tokens = job.corpus.folder.name, job.corpus.tokenizer.digest
         if not self.reduce_boolean_decision(self.broadcast(tokens) == tokens):
             raise HeedError("the nodes prepared different tokens; give them the same sources")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from configs.settings import TextOptions
-from data.corpus import survey
+from data.corpus import prepare as prepare_corpus
 
 
 @pytest.fixture
@@ -20,10 +20,10 @@ def saved(tmp_path):
 
 @pytest.fixture
 def prepare(tmp_path, saved):
-    """Prepare a text, or a folder of {name: text}. `corpus.run` is a run's record of it."""
+    """Prepare a text, or a folder of {name: text}. A number is the size of a vocabulary."""
     made = []
 
-    def call(text, tokenizer="bytes", val=None, resumed=None, parent=None, **options):
+    def call(text, tokenizer="bytes", val=None, earlier=(), **options):
         made.append(f"text{len(made)}")
         if isinstance(text, dict):
             options["sources"] = (str(saved(text, made[-1])),)
@@ -32,9 +32,11 @@ def prepare(tmp_path, saved):
         if val is not None:
             options["val"] = (str(saved({"val.txt": val}, "val") / "val.txt"),)
         options["data_dir"] = str(tmp_path / "data")
-        with survey(TextOptions(**options), resumed, parent) as surveyed:
-            corpus = surveyed.tokenise(tokenizer)
-        corpus.run = corpus.record | {"settings": {"val": ()} | options}
+        if isinstance(tokenizer, str):
+            options["tokenizer"] = tokenizer
+        choice = (lambda *_: tokenizer) if isinstance(tokenizer, int | str) else tokenizer
+        corpus, origin = prepare_corpus(TextOptions(**options), choice, earlier)
+        corpus.origin = origin
         corpus.trained, corpus.scored = (
             b"".join(corpus.spelled(part[1:])).replace(b"\xff", b"\0").decode()
             for part in (corpus.train, corpus.val)

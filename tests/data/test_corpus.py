@@ -15,7 +15,7 @@ import data.records
 import data.text
 from common.messages import HeedError
 from configs.settings import Reading, TextOptions
-from data.corpus import kept_corpus, read_tokens, survey
+from data.corpus import files_digest, kept, read_tokens
 from data.demo import demo_text
 from data.tokenizer import BytePairs, read_tokenizer
 from tests.support import ARABIC, ROOT
@@ -116,7 +116,7 @@ def test_a_prepared_encoding_is_not_downloaded_again(prepare, monkeypatch):
     monkeypatch.setattr(tiktoken, "get_encoding", lambda name: known.encoding)
     first = prepare(demo_text()[:5000], "gpt2")
     monkeypatch.setattr(tiktoken, "get_encoding", offline)
-    assert prepare(demo_text()[:5000], "gpt2").folder == kept_corpus(first.run).folder
+    assert prepare(demo_text()[:5000], "gpt2").folder == first.folder
     assert first.tokenizer.ranks == known.ranks
     with pytest.raises(HeedError, match="--tokenizer bpe"):
         prepare("other text", "gpt2")
@@ -159,23 +159,39 @@ def test_a_folder_of_an_earlier_version_needs_only_its_oldest_entries(tmp_path):
     stored = json.loads((folder / "corpus.json").read_bytes())
     oldest = "text", "size", "train_tokens", "val_tokens", "val_bytes", "counts"
     (folder / "corpus.json").write_text(json.dumps({key: stored[key] for key in oldest}), "utf-8")
-    record = {"corpus": stored["text"], "tokens": old.name, "settings": {"data_dir": str(tmp_path)}}
-    corpus = kept_corpus(record)
-    assert len(corpus.train) == stored["train_tokens"] and corpus.record["unseen"] is True
-    assert corpus.record["corpus"] == stored["text"]
-    assert kept_corpus(record | {"unseen": False}).record["unseen"] is False
-    assert kept_corpus({"settings": record["settings"]}) is None
+    corpus = kept(str(tmp_path), old.name)
+    assert len(corpus.train) == stored["train_tokens"] and corpus.opening is None
+    assert kept(str(tmp_path), "gone") is kept(str(tmp_path), "") is None
 
 
-def test_the_survey_gives_the_size_and_the_common_characters(saved, tmp_path):
+def test_the_vocabulary_is_sized_by_the_bytes_and_the_common_characters(prepare):
     common = [chr(0x4E00 + n) for n in range(500)]
     text = "".join(random.Random(0).choices(common, k=20_000)) + "rare"
-    options = TextOptions(sources=(str(saved({"a.txt": text})),), data_dir=str(tmp_path))
+    asked = set()
     for _ in ("read", "remembered"):
-        with survey(options) as surveyed:
-            assert (surveyed.size, surveyed.alphabet) == (len(text.encode()), 500)
+        corpus = prepare(text, lambda *facts: asked.add(facts) or 300)
+    assert asked == {(len(text.encode()), 500)} and corpus.tokenizer.size == 300
 
 
-def test_a_runs_own_tokenizer_finds_the_tokens_that_it_was_trained_for(prepare):
+def test_a_tokenizer_finds_the_tokens_that_it_was_trained_for(prepare):
     first = prepare(demo_text()[:5000], 300)
-    assert prepare(demo_text()[:5000], first.tokenizer, resumed=first.run).record == first.record
+    again = prepare(demo_text()[:5000], first.tokenizer)
+    assert (again.folder, again.origin) == (first.folder, first.origin)
+
+
+def test_a_corpus_of_lines_knows_its_items(prepare):
+    corpus = prepare("\n".join(f"{n:04}" for n in range(2000)), lines=True)
+    assert (corpus.opening, corpus.item_tokens) == (corpus.tokenizer.end, 5)
+
+
+def test_the_digest_of_the_files_changes_only_with_what_is_read(prepare, saved, capsys):
+    folder = saved({"a.txt": demo_text()[:5000]})
+    options = TextOptions(sources=(str(folder),))
+    first = prepare(None, sources=options.sources).origin.files
+    saved({".hidden": "x", "run/config.yaml": "heed_format: 3"})
+    assert files_digest(options) == first and not capsys.readouterr().err
+    saved({"b.txt": "more"})
+    assert files_digest(options) != first
+    shutil.rmtree(folder)
+    with pytest.raises(HeedError, match="no such file"):
+        files_digest(options)

@@ -47,6 +47,7 @@ def read(tmp_path):
         POEM.replace("\n", "\r"),
         *(library.compress(POEM.encode()) for library in (gzip, bz2, lzma)),
     ],
+    ids=["plain", "bom", "crlf", "cr", "gzip", "bzip2", "xz"],
 )
 def test_text_is_the_same_however_it_was_saved(read, content):
     assert read("poem.txt", content) == read("poem.txt.xz", content) == [POEM]
@@ -121,7 +122,7 @@ def test_parquet_and_a_local_data_set(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "columns are body"),
         ("a.json", '{"text": "a"} {"text": "b"}', ".jsonl"),
         ("a.parquet", "not parquet", "damaged"),
-        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "damaged"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "damaged"),
         ("a.txt.xz", lzma.compress(b"abc" * 99)[:30] + b"x" * 60, "damaged"),
         (
             "a.csv",

@@ -1,6 +1,5 @@
 import json
 import random
-import shutil
 import textwrap
 import unicodedata
 from collections import Counter
@@ -8,7 +7,6 @@ from collections import Counter
 import pytest
 
 from common.messages import HeedError
-from data.corpus import kept_corpus
 
 LATIN, ARABIC = "abcdefghijklmnoprstuvw", "ابتثجحخدذرزسشصضطعغفقكلمنهوي"
 
@@ -63,7 +61,7 @@ def test_the_two_parts_are_the_whole_text(prepare, size, capsys):
     corpus = prepare(text)
     assert Counter((corpus.trained + corpus.scored).replace("\0", "")) == Counter(text)
     assert corpus.val_bytes == pytest.approx(min(size / 10, 50 * size**0.5), rel=0.6)
-    assert corpus.size == len(text) and corpus.record["unseen"] and not capsys.readouterr().err
+    assert corpus.size == len(text) and corpus.origin.unseen and not capsys.readouterr().err
 
 
 def test_a_few_bytes_are_refused(prepare):
@@ -87,7 +85,7 @@ def test_copies_never_lie_on_both_sides(prepare, copy, letters):
     text = prose(60_000, letters=letters)
     corpus = prepare({"a.txt": text, "b.txt": copy(text), "c.txt": text[:28_500]})
     assert leaked(corpus.scored, corpus.trained, width=32) < 0.06
-    assert corpus.val_bytes > 5000 and used(corpus) > 0.75 and corpus.record["unseen"]
+    assert corpus.val_bytes > 5000 and used(corpus) > 0.75 and corpus.origin.unseen
 
 
 def test_lines_that_come_again_shuffled_leave_training_and_are_reported(prepare, capsys):
@@ -115,14 +113,14 @@ def test_a_log_keeps_its_lines(prepare):
         for n in range(12_000)
     )
     corpus = prepare(log)
-    assert used(corpus) > 0.97 and corpus.val_bytes > 20_000 and corpus.record["unseen"]
+    assert used(corpus) > 0.97 and corpus.val_bytes > 20_000 and corpus.origin.unseen
 
 
 def test_lines_of_bits_are_not_taken_for_copies_of_val(prepare):
     numbers = (f"{n:020b}" for n in random.Random(0).sample(range(2**20), 21_000))
     lines = [f"{bits} {bits[::-1]}\n" for bits in numbers]
     corpus = prepare("".join(lines[1000:]), val="".join(lines[:1000]))
-    assert len(corpus.trained) > 0.97 * corpus.size and corpus.record["unseen"]
+    assert len(corpus.trained) > 0.97 * corpus.size and corpus.origin.unseen
 
 
 @pytest.mark.slow
@@ -136,7 +134,7 @@ def test_text_with_no_letters_gets_an_ordinary_split(prepare, kind):
         text = textwrap.fill(" ".join(signs), 70, break_on_hyphens=False)
     corpus = prepare(text)
     assert corpus.size == len(text) and 30_000 < corpus.val_bytes < 80_000
-    assert used(corpus) > 0.9 and corpus.record["unseen"]
+    assert used(corpus) > 0.9 and corpus.origin.unseen
 
 
 @pytest.mark.slow
@@ -176,7 +174,7 @@ def test_a_sorted_list_is_held_out_from_all_over_and_equal_items_stay_together(p
 def test_text_that_only_repeats_itself_trains_and_is_not_called_unseen(prepare, text, capsys):
     corpus = prepare(text)
     assert len(corpus.train) > 0.8 * len(text) and corpus.val_bytes > 500
-    assert corpus.record["unseen"] is kept_corpus(corpus.run).record["unseen"] is False
+    assert corpus.origin.unseen is False
     assert "repeats itself" in capsys.readouterr().err
 
 
@@ -207,8 +205,8 @@ def test_a_line_with_a_small_edit_is_a_copy(prepare):
 
 def test_the_held_out_digest_is_of_that_text_alone(prepare):
     same = prepare(BOOK, val=MORE), prepare(BOOK[:9000], 300, val=MORE)
-    assert same[0].record["held_out"] == same[1].record["held_out"]
-    assert prepare(BOOK).record["held_out"] != same[0].record["held_out"]
+    assert same[0].origin.held_out == same[1].origin.held_out
+    assert prepare(BOOK).origin.held_out != same[0].origin.held_out
 
 
 CHANGES = {
@@ -223,18 +221,17 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_init_scores_nothing_that_an_earlier_run_trained_on(prepare, change):
     first = prepare(BOOK)
-    second = prepare(CHANGES[change], parent=first.run)
-    third = prepare(shuffled(BOOK + prose(9000, seed=3)), parent=second.run)
-    assert third.record["earlier"] == [second.folder.name, first.folder.name]
+    second = prepare(CHANGES[change], earlier=[first])
+    third = prepare(shuffled(BOOK + prose(9000, seed=3)), earlier=[second, first])
     for corpus in (second, third):
-        assert corpus.record["unseen"] and corpus.val_bytes > 300
+        assert corpus.origin.unseen and corpus.val_bytes > 300
         assert leaked(corpus.scored, first.trained + second.trained) < 0.02
 
 
 def test_init_on_items_scores_only_new_ones(prepare):
     names = sorted(set(words(4000)))
     first = prepare("\n".join(names[::2]), val="other", lines=True)
-    second = prepare("\n".join(names), lines=True, parent=first.run)
+    second = prepare("\n".join(names), lines=True, earlier=[first])
     held = second.scored.split("\0")
     assert len(held) > 100 and set(held) <= set(names[1::2])
 
@@ -242,42 +239,15 @@ def test_init_on_items_scores_only_new_ones(prepare):
 def test_init_knows_text_that_the_tokenizer_has_composed(prepare):
     text = unicodedata.normalize("NFD", prose(30_000, letters="abcdéèệ"))
     first = prepare(text, 300, val=MORE)
-    assert not prepare(text, first.tokenizer, parent=first.run).record["unseen"]
+    assert not prepare(text, first.tokenizer, earlier=[first]).origin.unseen
 
 
 def test_init_says_when_it_cannot_call_the_text_unseen(prepare, capsys):
     play = BOOK.replace("\n", "\n\nROMEO:\n")
     first = prepare(play, val=MORE)
-    again = prepare(play, parent=first.run)
-    assert not again.record["unseen"] and again.val_bytes > 1000
+    again = prepare(play, earlier=[first])
+    assert not again.origin.unseen and again.val_bytes > 1000
     assert "has trained on all of this text" in capsys.readouterr().err
-    assert prepare(MORE, parent=first.run).record["unseen"]
-    shutil.rmtree(first.folder)
-    assert not prepare(MORE, parent=first.run).record["unseen"]
+    assert prepare(MORE, earlier=[first]).origin.unseen
+    assert not prepare(MORE, earlier=[None]).origin.unseen
     assert "are gone" in capsys.readouterr().err
-
-
-def test_a_resume_without_tokens_gets_the_same_split_or_is_not_called_unseen(prepare):
-    first = prepare(BOOK)
-    second = prepare(CHANGES["shuffled"], parent=first.run)
-    shutil.rmtree(second.folder)
-    assert prepare(CHANGES["shuffled"], resumed=second.run).record == second.record
-    shutil.rmtree(first.folder.parent)
-    assert not prepare(CHANGES["shuffled"], resumed=second.run).record["unseen"]
-    assert prepare(BOOK, resumed=first.run).record == first.record
-    with pytest.raises(HeedError, match="not the corpus.*--init"):
-        prepare(BOOK + MORE, resumed=first.run)
-
-
-def test_a_resume_that_does_not_know_its_corpus_splits_afresh(prepare, capsys):
-    corpus = prepare(BOOK, resumed={"corpus": None, "tokens": "gone", "settings": {}})
-    assert not corpus.record["unseen"] and "training text" in capsys.readouterr().err
-    assert not prepare(BOOK, resumed=corpus.run).record["unseen"]
-    assert not prepare(BOOK, parent=corpus.run).record["unseen"]
-    assert prepare(BOOK).record["unseen"]
-
-
-def test_the_split_stays_what_runs_have_stored(prepare):
-    """Otherwise a run whose tokens are gone would resume with another held-out text."""
-    corpus = prepare({"a.txt": BOOK, "b.txt": edited(BOOK, 30), "c.txt": MORE})
-    assert corpus.record["tokens"] == "42fca0136ecad4735e3a265e633ee64dbf6d-bytes"
