@@ -8,7 +8,7 @@ from common.flags import run_command
 from common.messages import HeedError, notice
 from configs.commands import inspect_flags
 from configs.settings import Inspecting, Loading
-from data.readers import read_utf8
+from data.text import read_utf8
 from inspection import tables
 from inspection.heads import find_head, uniform_scores
 from inspection.report import PICTURES, Report, checked_path, save_numbers

@@ -16,7 +16,7 @@ from common.messages import HeedError, notice
 from common.options import as_list, checked
 from configs.settings import Loading, Reading
 from data.corpus import read_tokens
-from data.demo import demo_text
+from data.sources import demo_text
 from inspection.heads import History, Scores, ablations, head_scores
 from inspection.report import Report
 from inspection.scoring import Score, score

@@ -19,8 +19,7 @@ from filelock import FileLock
 from common.files import cache_folder, replacing, write
 from common.messages import HeedError, notice
 from configs.settings import Reading, TextOptions
-from data.demo import demo_file
-from data.sources import TOKEN_FOLDER, Sources
+from data.sources import TOKEN_FOLDER, Sources, demo_file
 from data.split import Overlap, hold_out
 from data.text import BOUNDARY, CHUNK, Text, documents, parallel
 from data.tokenizer import BytePairs, Tokenizer, check_name, read_tokenizer

@@ -13,12 +13,11 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from common.files import is_hub, is_run
+from common.files import is_hub, is_run, write
 from common.messages import HeedError, listing, progress_bar
 from configs.settings import Reading
-from data.readers import check_encoding, open_bytes, unpacked_name
-from data.records import Source, pieces
-from data.text import Text
+from data.tables import Source, pieces
+from data.text import Text, check_encoding, open_bytes, unpacked_name
 
 TOKEN_FOLDER = "heed-tokens"
 # What a folder holds besides the user's text, as a .gitignore would say it.
@@ -151,3 +150,21 @@ def is_ignored(path: Path, rules: list) -> bool:
         if (verdict := spec.check_file(name).include) is not None:
             return verdict
     return False
+
+
+def demo_text() -> str:
+    from pydoc_data.topics import topics
+
+    # Topics share paragraphs, and a repeated one would be both trained on and held out.
+    paragraphs = (
+        part.strip("\n") for name in sorted(topics) for part in topics[name].split("\n\n")
+    )
+    return "\n\n".join(
+        {" ".join(part.split()): part for part in paragraphs if part.strip()}.values()
+    )
+
+
+def demo_file(folder: Path) -> str:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    write(folder / "demo.txt", demo_text().encode())
+    return str(folder / "demo.txt")

@@ -1,13 +1,18 @@
-"""Text in a scratch file, so that a corpus of any size is worked on a block at a time."""
+"""Text in bounded memory: read from files, and worked on a block at a time."""
 
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
-from typing import IO
+from pathlib import Path
+from typing import IO, Any
+
+from xopen import xopen
 
 from common.machine import cores
-from common.messages import progress_bar
+from common.messages import HeedError, first_line, listing, progress_bar
 
 BOUNDARY = b"\xff"  # ends a document; UTF-8 never uses this byte
 CHUNK = 2**17  # bytes in a block: too few for a run of blanks to overflow tiktoken
@@ -17,6 +22,11 @@ SAMPLE = 2**23  # bytes that a vocabulary is trained on
 # Where to cut, best first: after a document, a word, a line or a character.
 # No token spans the first three, so a cut there changes no token.
 CUTS = (BOUNDARY, rb"\S(?= )", rb"\n(?=\S)", rb"(?=[^\x80-\xbf])")
+
+PIECE = 2**20  # characters of plain text read at once
+MAX_RECORD = 2**28  # characters in a line, a row or a file that has to be held whole
+COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+PACKAGED = (b"%PDF-", b"{\\rtf", b"PK\3\4", b"\xd0\xcf\x11\xe0")  # how such files begin
 
 
 class Text:
@@ -77,3 +87,96 @@ def parallel(function: Callable, blocks: Iterable[bytes], title: str = "splittin
                 yield pending.pop(0).result()
         for future in pending:
             yield future.result()
+
+
+def unpacked_name(path: Path) -> str:
+    """In lower case, and without the ending of any compression."""
+    return (path.stem if path.suffix.lower() in COMPRESSED else path.name).lower()
+
+
+def suffix(path: Path) -> str:
+    return Path(unpacked_name(path)).suffix
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Keep only the reading inside: each decompressor has errors of its own, so all are caught."""
+    try:
+        # With no name to go by, xopen tells the compression from the content.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+            yield xopen(file, "rb", threads=0)
+    except HeedError:
+        raise
+    except Exception as error:
+        raise HeedError(f"it cannot be read, or is damaged ({first_line(error)})") from None
+
+
+def read_text(path: Path, encoding: str, by_line: bool = False) -> Iterator[str]:
+    """Lines, or pieces that end with a line where they can."""
+    with open_bytes(path) as raw:
+        if raw.peek(8).startswith(PACKAGED):
+            raise HeedError("it is a PDF, an office file or an archive; save it as text or CSV")
+        file = io.TextIOWrapper(raw, encoding)
+        rest = MAX_RECORD + 1 if by_line else PIECE
+        offset = 0
+        try:
+            while piece := file.read(0 if by_line else PIECE) + file.readline(rest):
+                if "\0" in piece:  # a binary file, or UTF-16 read as bytes
+                    raise not_text(encoding, f"a NUL at offset {offset + piece.index(chr(0))}")
+                yield bounded(piece if offset else piece.removeprefix("\ufeff"))
+                offset += len(piece)
+        except UnicodeDecodeError as error:
+            at = raw.tell() - len(error.object) + error.start
+            raise not_text(encoding, f"at byte {at}") from None
+
+
+def not_text(encoding: str, where: str) -> HeedError:
+    return HeedError(
+        f"it is not {encoding} text ({where}); if it is text, name its encoding with "
+        "--encoding, such as cp1256, cp1252 or utf-16"
+    )
+
+
+def bounded(record: str) -> str:
+    if len(record) > MAX_RECORD:
+        raise HeedError(f"it has a record of over {MAX_RECORD:,} characters; split it up")
+    return record
+
+
+def read_whole(path: Path, encoding: str) -> str:
+    pieces = islice(read_text(path, encoding), MAX_RECORD // PIECE + 1)
+    return bounded("".join(pieces))
+
+
+def read_utf8(path: Path) -> str:
+    """A small file of prompts, or of text to inspect."""
+    if path.stat().st_size > MAX_RECORD:
+        raise HeedError(f"{path} is over {MAX_RECORD:,} bytes; use a part of it")
+    try:
+        text = read_whole(path, "utf-8")
+    except HeedError:
+        raise HeedError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if not text.strip():
+        raise HeedError(f"{path} is empty")
+    return text
+
+
+def check_encoding(paths: list[Path], encoding: str) -> None:
+    """Most single-byte encodings accept any bytes, and would garble UTF-8 files in silence."""
+    try:
+        if "é".encode(encoding, "replace").endswith("é".encode()):  # it is UTF-8
+            return
+    except LookupError:
+        raise HeedError(f"--encoding {encoding} is unknown; try cp1256, cp1252 or utf-16") from None
+    if wrong := [str(path) for path in paths if is_utf8_beyond_ascii(path)]:
+        raise HeedError(
+            f"--encoding {encoding} would garble UTF-8 text in {listing(wrong)}; "
+            "save all the files in one encoding"
+        )
+
+
+def is_utf8_beyond_ascii(path: Path) -> bool:
+    try:  # to its end, where it may yet prove to be something else
+        return False in {piece.isascii() for piece in read_text(path, "utf-8")}
+    except HeedError:
+        return False

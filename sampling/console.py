@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from checkpoints.run import Run
 from common.messages import HeedError, notice, printable
 from configs.settings import Sampling
-from data.readers import read_utf8
-from data.text import BOUNDARY
+from data.text import BOUNDARY, read_utf8
 
 if TYPE_CHECKING:
     from sample import Sampler

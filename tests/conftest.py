@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import heed
-from data.demo import demo_text
+from data.sources import demo_text
 from tests.support import TINY
 
 

@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 
 import heed
-from data.demo import demo_text
+from data.sources import demo_text
 from tests.support import ARABIC, TINY
 
 TEXTS = [

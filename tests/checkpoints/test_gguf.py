@@ -15,7 +15,7 @@ from checkpoints.export import convert, export
 from checkpoints.gguf import write_gguf
 from checkpoints.huggingface import their_weights
 from checkpoints.load import Checkpoint, open_model
-from data.demo import demo_text
+from data.sources import demo_text
 from data.tokenizer import BytePairs, Imported, read_tokenizer
 from heed import HeedError
 from model.config import ModelConfig

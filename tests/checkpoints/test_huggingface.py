@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import heed
 from checkpoints.export import convert, export
 from checkpoints.load import Checkpoint, open_model
-from data.demo import demo_text
+from data.sources import demo_text
 from data.tokenizer import BytePairs, read_tokenizer
 from heed import HeedError
 from model.gpt import GPT, FeedForward

@@ -11,12 +11,12 @@ import pytest
 import tiktoken
 
 import data.corpus
-import data.records
+import data.tables
 import data.text
 from common.messages import HeedError
 from configs.settings import Reading, TextOptions
 from data.corpus import files_digest, kept, read_tokens
-from data.demo import demo_text
+from data.sources import demo_text
 from data.tokenizer import BytePairs, read_tokenizer
 from tests.support import ARABIC, ROOT
 
@@ -126,7 +126,7 @@ def test_a_data_set_is_read_again_only_when_the_hub_says_that_it_changed(prepare
     def hub(revision, rows):
         info = (lambda *_, **__: SimpleNamespace(sha=revision)) if revision else offline
         monkeypatch.setattr(huggingface_hub, "dataset_info", info)
-        monkeypatch.setattr(data.records, "hub_rows", (lambda *_: rows) if rows else offline)
+        monkeypatch.setattr(data.tables, "hub_rows", (lambda *_: rows) if rows else offline)
         return prepare(None, sources=("hf:someone/stories",))
 
     rows = [[paragraph] for paragraph in demo_text()[:9000].split("\n\n")]

@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-import data.readers
+import data.text
 from common.messages import HeedError
 from configs.settings import Reading
 from data.sources import Sources
@@ -153,7 +153,7 @@ def test_a_bad_file_is_named_with_the_cause(read, name, content, cause):
 
 
 def test_a_record_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(data.readers, "MAX_RECORD", 100)
+    monkeypatch.setattr(data.text, "MAX_RECORD", 100)
     with pytest.raises(HeedError, match="over 100 characters"):
         read("a.jsonl", json.dumps("x" * 200))
 
@@ -284,7 +284,7 @@ def test_a_chat_export_is_a_conversation_or_with_column_its_messages(read):
 
 @pytest.mark.parametrize("piece", [7, 2**20])
 def test_the_end_of_text_marker_ends_a_document_only_at_the_end_of_a_line(read, piece, monkeypatch):
-    monkeypatch.setattr(data.readers, "PIECE", piece * 5)
+    monkeypatch.setattr(data.text, "PIECE", piece * 5)
     end = "<|endoftext|>"
     text = f"{end}\nOne.\n{end}\nTwo.{end}\n{end}\nA {end} is text.\nThree. {end}"
     assert read("a.txt", text) == ["One.\n", "Two.", f"A {end} is text.\nThree. "]
