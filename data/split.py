@@ -58,7 +58,7 @@ def hold_out(text: Text, held: Text) -> None:
     held.append(b"".join(passages))
 
 
-def passage_cuts(lines: Lines, wanted: int) -> np.ndarray:
+def passage_cuts(lines: "Lines", wanted: int) -> np.ndarray:
     """The numbers of the lines that begin a passage, and of the one after the last."""
     size = min(PASSAGE, wanted / FEWEST_PASSAGES)
     ends = lines.edges[1:]
