@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from checkpoints.compare import compare
 from common.flags import run_command
-from common.messages import HeedError
+from common.messages import HeedError, shell_command
 from common.options import Choices, Pathlike, as_list, checked
 from configs import commands
 from configs.resolve import Request
@@ -124,6 +124,7 @@ def train_from_shell(request: Request) -> None:
     main(TrainingModule, request)
 
 
+@shell_command()
 def dispatch(argv: list[str]) -> None:
     """Read the flags, and only then import the command."""
     name, *rest = argv or ["--help"]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partialmethod
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from common.messages import HeedError, first_line, notice
+from common.messages import HeedError, first_line, notice, shell_command
 from common.options import Choices, checked, fields, flag, suggestion
 
 
@@ -57,6 +57,7 @@ class Parser(argparse.ArgumentParser):
         return flags
 
 
+@shell_command()
 def run_command(command: Callable) -> None:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

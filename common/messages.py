@@ -1,7 +1,6 @@
 """How Heed speaks to its user: errors, notices, progress, and text made safe for a terminal."""
 
 import functools
-import re
 import shlex
 import subprocess
 import sys
@@ -9,15 +8,59 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
+import regex
+
 from common.machine import is_leader
 
 LOG_SECONDS = 30  # between lines of progress, where there is no terminal
 # Control codes other than tab and newline, which a terminal would obey.
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+CONTROL = regex.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+# Messages are written with flags. For a Python caller, the first rule that fits a flag replaces it.
+KEYWORDS = {
+    r"no-(aids|cache|compile|copying|lines|wandb)": r"\1=False",
+    r"(aids|cache|compile|copying|int8|lines|resume|special|verify|wandb)": r"\1=True",
+    r"model\.(\w+) (\d[\d,.]*\b)": r'model={"\1": \2}',
+    r"model\.(\w+) (full|window|sparse|linear|none)": r'model={"\1": "\2"}',
+    r"model\.(\w+)": r'model={"\1": ...}',
+    r"(precision|tokenizer) (fp32|bpe)": r'\1="\2"',
+    r"(bpe|data|eval|ignore|max|micro|min|repetition|save|top|val|weight)-(\w+)"
+    r"(?: (\d[\d,.]*))?": r"\1_\2=\3",
+    r"(batch|column|config|context|devices?|echo|encoding|generate|head|init|link|lr|minutes|nodes"
+    r"|out|precision|samples|seed|split|steps?|stop|subset|temperature|tokenizer|tokens|val|vocab"
+    r")(?: (\d[\d,.]*))?": r"\1=\2",
+}
+# Quoted text is the user's own, and a command is there to be pasted into a shell.
+VERBATIM = r"""(?<!\w)'.*?'|".*?"|(?:heed (?:train|sample|inspect)|train\.py) .*"""
+in_shell = False
+
+
+@contextmanager
+def shell_command() -> Iterator[None]:
+    """Meanwhile, messages keep their flags."""
+    global in_shell
+    before = in_shell
+    in_shell = True
+    try:
+        yield
+    finally:
+        in_shell = before
+
+
+def for_caller(message: str) -> str:
+    """In Python, "add --resume" becomes "add resume=True". A flag is a whole word."""
+    if not in_shell:
+        for flag, keyword in KEYWORDS.items():
+            pattern = rf"(?:{VERBATIM})(*SKIP)(*FAIL)|(?<!\S)--{flag}(?![^\s,;:)])"
+            message = regex.sub(pattern, keyword, message)
+    return message
 
 
 class HeedError(ValueError):
     """A fault that the user can mend. The message names the cause and the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(for_caller(message))
 
 
 def printable(text: str) -> str:
@@ -27,7 +70,7 @@ def printable(text: str) -> str:
 def notice(message: str, any_rank: bool = False) -> None:
     if any_rank or is_leader():
         with suppress(OSError):  # a closed terminal must not cost a checkpoint
-            print(printable(message), file=sys.stderr, flush=True)
+            print(printable(for_caller(message)), file=sys.stderr, flush=True)
 
 
 notice_once = functools.cache(notice)

@@ -297,7 +297,7 @@ def test_of_several_chat_templates_the_default_is_kept(llama, tmp_path, cli):
 )
 def test_a_variant_is_not_exported(name, value, destination, tmp_path):
     checkpoint = Checkpoint(GPT(heed.ModelConfig(**{name: value})), BytePairs.named("bytes"))
-    with pytest.raises(HeedError, match=f"{name} {value}"):
+    with pytest.raises(HeedError, match=f"{name}.*{value}"):
         export(checkpoint, tmp_path / destination)
     assert not list(tmp_path.iterdir())
 
@@ -354,5 +354,5 @@ def test_fine_tuning_starts_from_the_weights_and_improves_on_them(base, request,
     scores = logged(tmp_path / "run", "bits_per_byte")
     assert scores[0] == pytest.approx(lm.evaluate(held).bits_per_byte) and scores[20] < scores[0]
     assert tuned.encode(TEXT) == lm.encode(TEXT)
-    with pytest.raises(HeedError, match="model.width 64"):
+    with pytest.raises(HeedError, match='"width": 64'):
         heed.train(text, init=init, out=tmp_path / "wide", model={"width": 64})

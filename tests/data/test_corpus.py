@@ -118,7 +118,7 @@ def test_a_prepared_encoding_is_not_downloaded_again(prepare, monkeypatch):
     monkeypatch.setattr(tiktoken, "get_encoding", offline)
     assert prepare(demo_text()[:5000], "gpt2").folder == first.folder
     assert first.tokenizer.ranks == known.ranks
-    with pytest.raises(HeedError, match="--tokenizer bpe"):
+    with pytest.raises(HeedError, match='tokenizer="bpe"'):
         prepare("other text", "gpt2")
 
 

@@ -56,7 +56,7 @@ def test_text_is_the_same_however_it_was_saved(read, content):
 @pytest.mark.parametrize("encoding", ["cp1256", "utf-16", "utf-16-le"])
 def test_another_encoding_is_never_guessed(read, encoding):
     saved = ARABIC.encode(encoding)
-    with pytest.raises(HeedError, match=r"book.txt: .*(byte|offset) \d+.*--encoding"):
+    with pytest.raises(HeedError, match=r"book.txt: .*(byte|offset) \d+.*encoding="):
         read("book.txt", saved)
     assert read("book.txt", saved, encoding=encoding) == [ARABIC]
 
@@ -103,22 +103,22 @@ def test_parquet_and_a_local_data_set(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"body": [*CELLS, None]}), tmp_path / "train.parquet")
     for source in (tmp_path / "train.parquet", f"hf:{tmp_path}"):
         assert read_source(source, column=("body",)) == CELLS
-        with pytest.raises(HeedError, match="columns are body.*--column"):
+        with pytest.raises(HeedError, match="columns are body.*column="):
             read_source(source)
-    with pytest.raises(HeedError, match="--split"):
+    with pytest.raises(HeedError, match="split="):
         read_source(f"hf:{tmp_path}", split="absent")
 
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", "id,body\n1,x", "columns are id, body.*--column"),
+        ("a.csv", "id,body\n1,x", "columns are id, body.*column="),
         ("a.csv", "id,type,body\n1,text,x\n2,image,y", "columns are id, type, body"),
         ("a.csv", "text,text\n1,2", "columns are text, text"),
         ("a.csv", "text,id\nok,1\na, b,2", "line 3: 3 cells"),
         ("a.csv", 'text,id\n"open,1\nb,2', "quote"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2"),
-        ("a.jsonl", '{"text": "a"}\n{"text": [7]}', r"found \[7\].*--column"),
+        ("a.jsonl", '{"text": "a"}\n{"text": [7]}', r"found \[7\].*column="),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "columns are body"),
         ("a.json", '{"text": "a"} {"text": "b"}', ".jsonl"),
         ("a.parquet", "not parquet", "damaged"),
@@ -137,7 +137,7 @@ def test_parquet_and_a_local_data_set(tmp_path):
         ("a.jsonl", '{"messages": [{"role": "user", "said": "x"}]}', "has .'role', 'said'"),
         pytest.param("a.json", "[" * 10**5, "not valid JSON", id="deep"),
         pytest.param("a.json", "1" * 5000, "not valid JSON", id="long number"),
-        ("a.json", '{"api_keys": ["sk-1"]}', "columns are api_keys.*--column"),
+        ("a.json", '{"api_keys": ["sk-1"]}', "columns are api_keys.*column="),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"body": "b"}]}', "columns are body"),
         ("a.doc", "{\\rtf1 words}", "office.*save it as text"),
         ("a.json", '{"name": "x", "keywords": ["a", "b"]}', "columns are name, keywords"),
@@ -296,7 +296,7 @@ def test_a_data_set_that_needs_a_subset_lists_them(saved):
     card = "---\nconfigs:\n- config_name: en\n  data_files: en.csv\n"
     card += "- config_name: ar\n  data_files: ar.csv\n---\n"
     folder = saved({"README.md": card, "en.csv": "text\nHello", "ar.csv": f"text\n{ARABIC}"})
-    with pytest.raises(HeedError, match=r"\['en', 'ar'\]; .*--subset"):
+    with pytest.raises(HeedError, match=r"\['en', 'ar'\]; .*subset="):
         read_source(f"hf:{folder}")
     assert read_source(f"hf:{folder}", subset="ar") == [ARABIC]
 

@@ -59,7 +59,7 @@ def test_secrets_are_known_in_their_usual_guises(saved):
 def test_a_folder_of_utf16_files_is_text_whatever_they_are_called(saved):
     folder = saved({"a.tex": ARABIC.encode("utf-16"), "b": "notes".encode("utf-16"), "c": bytes(8)})
     assert read(folder, encoding="utf-16") == [ARABIC, "notes"]
-    with pytest.raises(HeedError, match="--encoding hex is unknown"):
+    with pytest.raises(HeedError, match="encoding= hex is unknown"):
         read(folder, encoding="hex")
 
 

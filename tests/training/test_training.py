@@ -190,8 +190,8 @@ def test_a_budget_that_the_text_cannot_use_ends_early(book, tmp_path, cli):
 
 @pytest.mark.parametrize(
     ("change", "named"),
-    [({"model.width": 64}, "--model.width"), ({"tokenizer": "bytes"}, "--tokenizer"),
-     ({"max_bytes": 9000}, "corpus.*--init"), ({"steps": 5}, "at step 120.*give more")],
+    [({"model.width": 64}, '"width"'), ({"tokenizer": "bytes"}, "tokenizer="),
+     ({"max_bytes": 9000}, "corpus.*init="), ({"steps": 5}, "at step 120.*give more")],
 )  # fmt: skip
 def test_a_resume_that_would_change_the_run_is_refused(change, named, run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
@@ -204,7 +204,7 @@ def test_nothing_is_overwritten(run, book, tmp_path):
     (tmp_path / "config.yaml").write_bytes(b"mine: 1")
     before = {path: path.read_bytes() for path in run.rglob("*.*")}
     for settings in ({"out": run}, {"out": run, "init": run}, {"out": tmp_path}, {"out": book}):
-        with pytest.raises(HeedError, match="another --out"):
+        with pytest.raises(HeedError, match="another out="):
             heed.train(book, **settings)
     with pytest.raises(HeedError, match="no run to resume"):
         heed.train(out=tmp_path / "typo", resume=True)
@@ -240,7 +240,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(book, tmp_path, monkeypatc
 
 def test_running_out_of_memory_names_the_setting(book, tmp_path, monkeypatch):
     monkeypatch.setattr(train, "next_token_loss", lambda *_: torch.empty(2**58))
-    with pytest.raises(HeedError, match="out of memory.*--micro-batch"):
+    with pytest.raises(HeedError, match="out of memory.*micro_batch="):
         heed.train(book, out=tmp_path, **TINY)
 
 
@@ -292,7 +292,7 @@ def test_a_run_without_its_state_is_not_started_again(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     (copy / "state.pt").unlink()
     before = {path: path.read_bytes() for path in copy.rglob("*.*")}
-    with pytest.raises(HeedError, match="state.pt is gone.*--init"):
+    with pytest.raises(HeedError, match="state.pt is gone.*init="):
         heed.train(out=copy, resume=True)
     assert before == {path: path.read_bytes() for path in copy.rglob("*.*")}
 
@@ -300,7 +300,7 @@ def test_a_run_without_its_state_is_not_started_again(run, tmp_path):
 def test_a_budget_that_is_already_spent_is_refused(run, tmp_path):
     copy = Run(shutil.copytree(run, tmp_path / "copy"))
     copy.save_state(copy.load_state() | {"seconds": 107.0})
-    with pytest.raises(HeedError, match="after 1.8 minutes.*--minutes"):
+    with pytest.raises(HeedError, match="after 1.8 minutes.*minutes="):
         heed.train(out=copy.folder, resume=True, minutes=1)
     assert copy.settings().minutes is None
 

@@ -1,0 +1,54 @@
+import pickle
+
+import pytest
+
+import heed
+from common.options import fields, flag
+from configs.settings import Loading, Sampling, Settings
+from heed import HeedError
+from tests.support import TINY, flags
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("add --resume, or choose another --out", "add resume=True, or choose another out="),
+        ("--verify cannot go with --no-cache", "verify=True cannot go with cache=False"),
+        ("lower --model.context", 'lower model={"context": ...}'),
+        ("--model.heads 4; change it", 'model={"heads": 4}; change it'),
+        ("needs --model.attention window", 'needs model={"attention": "window"}'),
+        ("--vocab applies only to --tokenizer bpe", 'vocab= applies only to tokenizer="bpe"'),
+        ("give --devices 2 or --micro-batch 8", "give devices=2 or micro_batch=8"),
+        ("it's in 'a --out b'; use --column", "it's in 'a --out b'; use column="),
+    ],
+)
+def test_a_python_caller_is_given_keywords(written, shown):
+    error = HeedError(written)
+    assert str(error) == str(pickle.loads(pickle.dumps(error))) == shown
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "cannot read runs/a--out, --out.txt, /my --out/book.txt or my --old notes.txt",
+        """expected text and found ['use --resume here', "it's --steps 5"]""",
+        "go on with: heed train --resume --out runs/book",
+        "go on with: python train.py --resume --out runs/book",
+    ],
+)
+def test_paths_quoted_text_and_commands_stay_as_they_are(message):
+    assert str(HeedError(message)) == message
+
+
+def test_every_setting_has_its_keyword():
+    for name in fields(Settings) | fields(Loading) | fields(Sampling):
+        if name != "sources":  # which has no flag
+            message = str(HeedError(f"change {flag(name)}"))
+            assert "--" not in message and name.removeprefix("model.") in message
+
+
+def test_one_mistake_names_flags_in_the_shell_and_keywords_in_python(book, run, cli):
+    with pytest.raises(HeedError, match="--resume.*--out"):
+        cli("train", book, "--out", run, *flags(TINY))
+    with pytest.raises(HeedError, match="resume=True.*out="):
+        heed.train(book, out=run, **TINY)
