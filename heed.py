@@ -2,6 +2,9 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from signal import SIGINT, raise_signal, signal
 from typing import TYPE_CHECKING, Any
 
 from checkpoints.compare import compare
@@ -34,6 +37,17 @@ COMMANDS = {
 }
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back. An import of torch that is cut short fails until Python is restarted."""
+    with ExitStack() as held, ExitStack() as restore:
+        with suppress(ValueError):  # only the main thread gets signals
+            handler = signal(SIGINT, lambda *_: held.callback(raise_signal, SIGINT))
+            restore.callback(signal, SIGINT, handler)
+        yield
+
+
+@uninterrupted()
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'heed' has no attribute {name!r}")
@@ -64,8 +78,9 @@ def train(
     flags = checked(Settings, {"sources": as_list(sources) or None} | settings)
     own = network, optimizer, as_list(callbacks), as_list(logger or None)
     request = Request(flags, config, out, resume, *own)
-    from train import TrainingModule
-    from training.command import train
+    with uninterrupted():
+        from train import TrainingModule
+        from training.command import train
 
     return load(train(TrainingModule, request), network=network, device=settings.get("device"))
 
@@ -79,8 +94,9 @@ def load(
     """
     options |= {"step": str(step), "device": str(options.get("device") or "auto")}
     loading = Loading(**checked(Loading, options))
-    from checkpoints.load import open_model
-    from language_model import LanguageModel
+    with uninterrupted():
+        from checkpoints.load import open_model
+        from language_model import LanguageModel
 
     checkpoint = open_model(str(run), loading.step, network, loading.context)
     return LanguageModel(checkpoint, loading)
@@ -93,8 +109,9 @@ def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
     the formula and the cache disagree. Otherwise returns the largest difference.
     """
     shape = checked(ModelConfig, shape)
-    from checkpoints.run import network_class
-    from sampling.verify import check_model, randomise
+    with uninterrupted():
+        from checkpoints.run import network_class
+        from sampling.verify import check_model, randomise
 
     # Long enough for the cache to evict, and for the blocked kernel to take several blocks.
     reach = sum(shape.get(name, 0) for name in ("window", "global_tokens", "stride"))

@@ -5,14 +5,16 @@ import shlex
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import regex
 
 from common.machine import is_leader
 
-LOG_SECONDS = 30  # between lines of progress, where there is no terminal
+LIVE_SECONDS = 0.2  # between updates of a bar
+LOG_SECONDS = 30  # between lines of progress, where there is no bar
 # Control codes other than tab and newline, which a terminal would obey.
 CONTROL = regex.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -33,6 +35,9 @@ KEYWORDS = {
 # Quoted text is the user's own, and a command is there to be pasted into a shell.
 VERBATIM = r"""(?<!\w)'.*?'|".*?"|(?:heed (?:train|sample|inspect)|train\.py) .*"""
 in_shell = False
+
+# In a notebook, the libraries that import tqdm would ask for ipywidgets. Heed's bar needs none.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 
 @contextmanager
@@ -67,10 +72,15 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda code: f"\\x{ord(code[0]):02x}", text)
 
 
+def in_notebook() -> bool:
+    return "ipykernel" in type(sys.stderr).__module__
+
+
 def notice(message: str, any_rank: bool = False) -> None:
+    stream = sys.stdout if in_notebook() else sys.stderr  # a notebook shows stderr in a red box
     if any_rank or is_leader():
         with suppress(OSError):  # a closed terminal must not cost a checkpoint
-            print(printable(for_caller(message)), file=sys.stderr, flush=True)
+            print(printable(for_caller(message)), file=stream, flush=True)
 
 
 notice_once = functools.cache(notice)
@@ -94,11 +104,15 @@ def command_line(name: str, *arguments: object) -> str:
 
 @contextmanager
 def progress_bar(title: str, total: float | None) -> Iterator[Callable]:
-    """A live bar on a terminal, or an occasional line. Yields `advance(amount, status="")`."""
+    """A live bar where one can be drawn, or else an occasional line.
+
+    Yields `advance(amount, status="")`.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
-    live = sys.stderr.isatty() and is_leader()
+    notebook = in_notebook()
+    live = notebook or (sys.stderr.isatty() and is_leader())
     bar = Progress(console=Console(stderr=True), transient=True)
     task = bar.add_task(title, total=total)
     done = 0.0
@@ -107,12 +121,21 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable]:
     def advance(amount: float, status: str = "") -> None:
         nonlocal done, shown
         done += amount
-        if time.monotonic() - shown >= (0.2 if live else LOG_SECONDS):
+        if time.monotonic() - shown >= (LIVE_SECONDS if live else LOG_SECONDS):
             shown = time.monotonic()
             line = f"{title}: {status}" if status else f"{title}: {done / 1e6:,.0f} MB"
             bar.update(task, completed=done, description=line)
-            if not live:
+            if notebook:
+                output.update(bar)
+            elif not live:
                 notice(f"{line} ({done / total:.0%})" if total else line)
 
-    with bar if live else nullcontext():
+    with ExitStack() as closing:
+        if notebook:  # where rich's own live display would need ipywidgets
+            from IPython.display import display
+
+            output = display(bar, display_id=True)
+            closing.callback(output.update, {}, raw=True)
+        elif live:
+            closing.enter_context(bar)
         yield advance

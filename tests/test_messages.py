@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -6,6 +7,7 @@ import heed
 from common.options import fields, flag
 from configs.settings import Loading, Sampling, Settings
 from heed import HeedError
+from tests.kernel import complaints, printed, started
 from tests.support import TINY, flags
 
 
@@ -52,3 +54,36 @@ def test_one_mistake_names_flags_in_the_shell_and_keywords_in_python(book, run, 
         cli("train", book, "--out", run, *flags(TINY))
     with pytest.raises(HeedError, match="resume=True.*out="):
         heed.train(book, out=run, **TINY)
+
+
+STOP_DURING_IMPORT = """
+import signal, sys
+import heed
+
+class StopButton:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+
+sys.meta_path.insert(0, StopButton())
+"""
+
+
+@pytest.mark.slow
+def test_a_notebook_outlives_stopped_imports_and_shows_training_with_nothing_in_red(book, tmp_path):
+    endless = TINY | {"steps": 10**6}
+    training = f"heed.train({str(book)!r}, **{endless!r})"
+    with started(tmp_path) as kernel:
+        for module, call in ("torch.nn", "heed.GPT"), ("lightning.pytorch.trainer", training):
+            outputs = kernel.run(STOP_DURING_IMPORT.format(module=module) + call)
+            assert complaints(outputs) == ["KeyboardInterrupt"]
+        outputs = kernel.run(training, stop_at="training: step")  # which only the bar says
+    assert complaints(outputs) == ["KeyboardInterrupt"]
+    assert "plan:" in printed(outputs) and "heed train --resume --out" in printed(outputs)
+    assert not any(output.get("data") for output in outputs)  # the bar is gone
+
+
+def test_a_thread_can_load_a_model(run):
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(heed.load, run).result().generate("The", tokens=3, ignore_end=True)
