@@ -6,7 +6,6 @@ Only the training loops are timed: not nanochat's compilation.
 
 import argparse
 import importlib
-import itertools
 import math
 import sys
 import tempfile
@@ -22,7 +21,7 @@ from benchmarks.common import split, verdict
 from checkpoints.run import Run
 from common.options import checked
 from configs.settings import Settings
-from data.batches import Rows, cuts, padded
+from data.batches import Rows, padded, spans
 from data.corpus import Corpus
 from training.prepare import tokenise_only
 
@@ -37,9 +36,9 @@ SEARCH: dict[str, list[float]] = {
 }
 
 
-def tensors(rows: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def tensors(tokens: np.ndarray, rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
     """nanochat marks a target that is not scored with -1."""
-    inputs, targets = map(torch.from_numpy, padded(rows, 128))
+    inputs, targets = map(torch.from_numpy, padded(tokens, rows, 128))
     return inputs, targets.clamp(min=-1)
 
 
@@ -57,7 +56,7 @@ def theirs(text: dict[str, Any], tokens: int, rates: dict[str, Any]) -> tuple[fl
     source, steps, times = Rows(corpus.train, 128, None, 0), tokens // (128 * batch), []
     for step in range(steps):
         began = time.perf_counter()
-        model(*tensors([source[step * batch + n] for n in range(batch)])).backward()
+        model(*tensors(corpus.train, source.take(step * batch, batch))).backward()
         for group in optimizer.param_groups:
             group["lr"] = (
                 group["initial_lr"]
@@ -70,8 +69,8 @@ def theirs(text: dict[str, Any], tokens: int, rates: dict[str, Any]) -> tuple[fl
         model.zero_grad()
         times.append(time.perf_counter() - began)
     with torch.no_grad():
-        rows = [corpus.val[a : b + 1] for a, b in itertools.pairwise(cuts(corpus.val, 128, None))]
-        batches = (tensors(rows[at : at + 16]) for at in range(0, len(rows), 16))
+        rows = spans(corpus.val, 128, None)
+        batches = (tensors(corpus.val, rows[at : at + 16]) for at in range(0, len(rows), 16))
         nats = sum(model(*pair, loss_reduction="sum").item() for pair in batches)
     return steps * float(np.mean(times[3:])), nats / corpus.val_bytes / math.log(2)
 

@@ -1,6 +1,5 @@
 """Quality: the loss on a text, per token and per byte."""
 
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data.batches import cuts, padded
+from data.batches import longest, padded, spans
 from model.gpt import GPT, evaluating
 from model.kernels import Attend
 from tuning.training import best_kernel
@@ -44,16 +43,17 @@ def total_nats(
 ) -> float:
     """With --lines, each item begins with `opening` and is scored alone."""
     config = model.config
-    edges = cuts(tokens, config.context, opening)
-    rows = [tokens[start : end + 1] for start, end in itertools.pairwise(edges)][share]
+    rows = spans(tokens, config.context, opening)
     room = CPU_LOGITS if model.device.type == "cpu" else MOST_LOGITS
     per_token = max(config.vocab, ACTIVATIONS * config.width)
-    count = 1 + room // per_token // np.diff(edges).max()
+    count = 1 + room // per_token // longest(rows)
+    rows = rows[share]
     size = MOST_LOGITS // config.vocab  # tokens whose logits are held at once
     total = 0.0
     with evaluating(model):
         for first in range(0, len(rows), count):
-            batch = padded(rows[first : first + count])
+            some = rows[first : first + count]
+            batch = padded(tokens, some, longest(some))
             inputs, targets = (torch.from_numpy(ids).to(model.device) for ids in batch)
             parts = logits_in_parts(model, inputs, attend or best_kernel(model, inputs), size)
             for logits, wanted in zip(parts, targets.split(size, 1), strict=True):

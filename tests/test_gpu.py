@@ -62,6 +62,18 @@ def test_a_stopped_fp16_run_resumes_with_its_scaler(fp16, book, tmp_path, monkey
     assert parts.metrics()[-1]["val_loss"] == pytest.approx(whole.metrics()[-1]["val_loss"], 0.01)
 
 
+@pytest.mark.slow
+def test_a_users_fused_optimizer_gets_unscaled_gradients_in_fp16(fp16, book, tmp_path):
+    for fused in (True, False):
+
+        def sgd(model, fused=fused):
+            return torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+
+        heed.train(book, out=tmp_path / str(fused), **fp16 | {"steps": 8}, optimizer=sgd)
+    losses = [logged(tmp_path / name, "val_loss")[8] for name in ("True", "False")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("name", "capability", "processors", "megahertz", "teraflops"),  # as their maker states them
     [

@@ -23,7 +23,6 @@ SAVE_SECONDS = 240
 SNAPSHOTS = [1 / 243, 1 / 81, 1 / 27, 1 / 9, 1 / 5, 1 / 3, 1 / 2, 2 / 3]  # shares of the run
 LARGE = 2e7  # parameters; a fine-tune of more takes no snapshots, which would fill the disk
 CLOSING_SAVES = 4  # a fine-tune's closing work takes about this many times its first save
-DRILL_RATE = 2  # times the usual rate: the heads then form in half the steps
 DIVERGED = 5  # times the loss of guessing
 HEAD_TOKENS = 512  # of held-out text, on which the heads are scored
 SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -51,18 +50,11 @@ class Clock(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
         module.model.head.candidates = batch.candidates
-        self.drilling = batch.drilling
         # Seeded by its place in the run, so that a resumed run drops out the same units.
         seed = hash((module.job.settings.seed, module.job.schedule.step, trainer.global_rank))
         torch.default_generator.manual_seed(seed)
         if module.device.type != "cpu":
             torch.get_device_module(module.device).manual_seed(seed)
-
-    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
-        if self.drilling:  # random tokens would only spoil what the embedding knows of the text
-            module.model.embedding.weight.grad = None
-            for group in optimizer.param_groups:
-                group["lr"] *= DRILL_RATE
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         schedule = module.job.schedule
@@ -151,7 +143,8 @@ class Recorder(Callback):
         }
         speed = values["tokens_per_second"]
         self.status = f"loss {values['loss']:.3f}  {speed:,.0f} tokens/s"
-        self.module.log_dict(values, logger=False)  # for the user's callbacks
+        # For the user's callbacks. `log_dict` would take as long as several steps' Python.
+        self.trainer.callback_metrics.update({name: torch.tensor(values[name]) for name in values})
         self.on_rank_zero(self.publish, values, values)
 
     def publish(self, line: dict, numbers: dict) -> None:

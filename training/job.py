@@ -16,7 +16,8 @@ from configs.stored import Record
 from data.corpus import Corpus
 from inspection.scoring import total_nats
 from model.gpt import GPT
-from training.aids import start_for_drill, start_from_bigrams
+from training import drill
+from training.aids import start_from_bigrams
 from training.optimizer import MuonAdamW
 from training.schedule import Schedule
 
@@ -47,7 +48,7 @@ class Job:
         if "bigram start" in self.record["aids"]:
             start_from_bigrams(model, self.corpus)
         if self.settings.copying:
-            start_for_drill(model)
+            drill.prepare_embedding(model)
         return model
 
     def make_optimizer(self, model: GPT) -> Optimizer:
@@ -59,6 +60,9 @@ class Job:
             optimizer.load_state_dict(self.state.pop("optimizer"))
         for group in optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
+        # A fused optimizer would unscale fp16's gradients itself, but Lightning's wrapper keeps
+        # the scale from it. So the scaler does that first.
+        optimizer._step_supports_amp_scaling = False  # type: ignore[union-attr]
         return optimizer
 
     def make_scaler(self) -> torch.GradScaler:

@@ -13,7 +13,7 @@ from torch import nn
 import heed
 from data.batches import IGNORED
 from tests.support import TINY, VARIANTS
-from training.batches import sample_vocabulary
+from training.aids import sample_vocabulary
 
 
 class OwnStart(heed.GPT):
@@ -65,7 +65,7 @@ def test_the_sampled_softmax_estimates_the_full_loss():
     logits, targets = torch.randn(512, 4096), np.random.default_rng(0).integers(4096, size=512)
     targets[::5] = IGNORED
     full = F.cross_entropy(logits, torch.tensor(targets))
-    tokens, offsets = sample_vocabulary(targets, 4096, random.Random(0))
+    tokens, offsets = sample_vocabulary(targets, 4096, np.random.default_rng(0))
     assert len(tokens) < 1024
     assert abs(F.cross_entropy(logits[:, tokens] + offsets, torch.tensor(targets)) - full) < 0.02
 
