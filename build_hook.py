@@ -16,6 +16,7 @@ SCRIPTS = {
     "sample": "_sample",
     "language_model": "_language_model",
     "inspect_attention": "_inspect",
+    "export": "_export",
 }
 IMPORT = re.compile(rf"(?m)^( *)from ({'|'.join([*PACKAGES, *SCRIPTS])})((?:\.\w+)* import )")
 

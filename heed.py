@@ -163,7 +163,7 @@ def dispatch(argv: list[str]) -> None:
     elif name == "compare":
         from checkpoints.compare import main as command
     elif name == "export":
-        from checkpoints.export import main as command
+        from export import main as command
     command(**arguments)
 
 

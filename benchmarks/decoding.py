@@ -19,9 +19,9 @@ import torch
 
 import heed
 from benchmarks.common import race, verdict
-from checkpoints.gguf import write_gguf
-from checkpoints.huggingface import SETTINGS, their_weights
+from checkpoints.huggingface import SETTINGS
 from data.tokenizer import END, SPELLING
+from export import their_weights, write_gguf
 from model.config import ModelConfig
 from model.gpt import GPT
 from sampling.verify import randomise

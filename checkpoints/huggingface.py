@@ -3,14 +3,15 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
-from checkpoints.run import assemble, skeleton, weights
 from common.messages import HeedError, listing
 from data.tokenizer import Imported
 from model.config import ModelConfig
@@ -70,19 +71,11 @@ def their_names(name: str) -> list[str]:
     return [name]
 
 
-def their_weights(model: GPT) -> dict:
-    """Views of the model's weights, under their names."""
-    theirs: dict = {}
-    for name, weight in weights(model).items():
-        rows = model.get_submodule("blocks.0.attention").sizes if STACKED in name else len(weight)
-        theirs.update(zip(their_names(name), weight.detach().split(rows), strict=True))
-    return theirs
-
-
 @contextmanager
 def using_transformers(purpose: str) -> Iterator[Any]:
     """Import transformers, which is slow. Keep it quiet, and turn its errors into one line."""
-    import transformers
+    with warnings.catch_warnings(action="ignore"):  # in a notebook, tqdm asks for ipywidgets
+        import transformers
 
     # Otherwise it would ask the Hub to convert a model that has no safetensors.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
@@ -94,35 +87,44 @@ def using_transformers(purpose: str) -> Iterator[Any]:
         raise HeedError(f"cannot {purpose}: {' '.join(str(error).split())}") from None
 
 
-def import_model(name: str) -> tuple[GPT, Imported]:
-    """`name` is a folder or hf:NAME. The weights come last, so that a refusal is quick."""
+def import_model(name: str) -> tuple[ModelConfig, dict, Imported]:
+    """The config, the fp32 weights under our names, and the tokenizer of a folder or hf:NAME."""
     source = name if os.path.isdir(name) else name.removeprefix("hf:")
     with using_transformers(f"import {name}") as transformers:
         if transformers.utils.find_adapter_config_file(source):
             raise HeedError("it has an adapter_config.json; merge the adapter into its model")
         shape = read_shape(transformers.AutoConfig.from_pretrained(source, trust_remote_code=False))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        # AutoTokenizer rebuilds a tokenizer from its class's name, and drops steps of the file.
+        reader = transformers.AutoTokenizer
+        if transformers.utils.cached_file(
+            source, "tokenizer.json", _raise_exceptions_for_missing_entries=False
+        ):
+            reader = transformers.TokenizersBackend
+        tokenizer = reader.from_pretrained(source, trust_remote_code=False)
+        # The weights come last, so that a refusal is quick.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             source,
             trust_remote_code=False,
             attn_implementation="eager",  # a config could name a kernel to download
             use_safetensors=True,
+            dtype=torch.float32,  # the config may name a narrower type than the files hold
+            tqdm_class=tqdm,  # in a notebook, the Hub's own bar needs ipywidgets
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-        if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
-            raise HeedError(f"it lacks {listing(sorted(wrong), 3)} in the shape of its config.json")
+        resized = {key for key, *_ in report["mismatched_keys"]}
+        if wrong := resized.union(report["missing_keys"], report["unexpected_keys"]):
+            raise HeedError(f"its weights and config.json disagree on {listing(sorted(wrong), 3)}")
         tokenizer = import_tokenizer(tokenizer, model)
     # A stored head that differs from the embedding is used, even if the config says tied.
     shape["tied"] = model.lm_head.weight is model.model.embed_tokens.weight
     config = ModelConfig(**shape)
     theirs = model.state_dict()
-    # Their weights are mapped from the files, so this copy is the only one that takes memory.
-    ours = {
-        weight: torch.cat([theirs[part] for part in their_names(weight)]).float()
-        for weight in weights(skeleton(config))
-    }
-    return assemble(config, ours, name), tokenizer
+    del model  # so that each of their weights is freed as soon as it has been copied
+    with torch.device("meta"):
+        wanted = GPT(config).named_parameters()
+    ours = {key: torch.cat([theirs.pop(part) for part in their_names(key)]) for key, _ in wanted}
+    return config, ours, tokenizer
 
 
 def read_shape(config: Any) -> dict:
@@ -137,7 +139,7 @@ def read_shape(config: Any) -> dict:
 
 
 def import_tokenizer(theirs: Any, model: Any) -> Imported:
-    """The tokenizer as transformers has built it, so that a run needs only `tokenizers`."""
+    """Its definition and special tokens, so that a run needs only `tokenizers`."""
     rows = model.config.vocab_size
     generation = model.generation_config.to_diff_dict()
     ends = np.ravel(generation.get("eos_token_id", theirs.eos_token_id)).tolist()

@@ -37,7 +37,8 @@ def open_model(
     elif step != "best":
         raise HeedError(f"--step applies to runs, and {name} is a Hugging Face model")
     else:
-        opened = Checkpoint(*import_model(name if is_hub(name) else str(folder)), name)
+        config, tensors, tokenizer = import_model(name if is_hub(name) else str(folder))
+        opened = Checkpoint(assemble(config, tensors, name), tokenizer, name)
     trained = max(trained, opened.model.config.context)
     if context and context > trained:
         notice_once(f"--context {context:,} is past the {trained:,} tokens that {name} trained on")

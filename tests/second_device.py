@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from checkpoints.export import matches
+from export import matches
 from heed import GPT, ModelConfig
 from training.prepare import H100
 

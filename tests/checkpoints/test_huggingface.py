@@ -4,20 +4,34 @@ import subprocess
 import sys
 import unicodedata
 
+import nbclient
+import nbformat
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from torch.testing import assert_close
 
 import heed
-from checkpoints.export import convert, export
 from checkpoints.load import Checkpoint, open_model
 from data.sources import demo_text
 from data.tokenizer import BytePairs, read_tokenizer
+from export import export
 from heed import HeedError
 from model.gpt import GPT, FeedForward
-from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign, names_run
+from tests.checkpoints.folders import (
+    CODE,
+    GPT2_SPLIT,
+    TEMPLATE,
+    TEXTS,
+    TOKENIZERS,
+    byte_level,
+    edit,
+    foreign,
+    hub_serving,
+    names_run,
+)
 from tests.support import ARABIC, ROOT, TINY, finish, logged, start
 
 pytestmark = pytest.mark.slow  # transformers takes seconds to import
@@ -51,14 +65,6 @@ def assert_same_logits(folder, original=None):
         atol=2e-4,
         rtol=0,
     )
-
-
-def assert_same_tokens(folder, original=None):
-    ours, reference = open_model(str(original or folder)).tokenizer, their_tokenizer(folder)
-    for text in [*TEXTS, "a<|user|>b <|end|> <new> c</s>d<|endoftext|>"]:
-        ids = reference(text).input_ids
-        assert ours.encode_prompt(text, special=True) == ids
-        assert ours.decode(ids) == reference.decode(ids)
 
 
 def change_weights(folder, change):
@@ -163,6 +169,39 @@ def test_shards_of_bf16_are_read_into_fp32(llama):
     assert_close(open_model(str(llama)).model.head.weight, model.lm_head.weight.float())
 
 
+def test_weights_in_fp32_are_not_rounded_to_the_type_that_the_config_names(llama):
+    stored = safetensors.torch.load_file(llama / "model.safetensors")["lm_head.weight"]
+    edit(llama / "config.json", dtype="bfloat16")
+    assert torch.equal(open_model(str(llama)).model.head.weight, stored)
+
+
+@pytest.mark.parametrize("name", ["q_proj.bias", "q_norm.weight"])
+def test_a_weight_that_nothing_would_use_is_refused(name, llama):
+    extra = {f"model.layers.0.self_attn.{name}": torch.ones(16)}
+    change_weights(llama, lambda weights: weights | extra)
+    with pytest.raises(HeedError, match=name):
+        open_model(str(llama))
+
+
+def test_the_rope_table_of_an_old_checkpoint_is_no_weight(llama):
+    table = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    change_weights(llama, lambda weights: weights | table)
+    assert_same_logits(llama)
+
+
+def test_a_download_shows_its_progress_in_a_notebook(llama, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    load = "import heed; lm = heed.load('hf:some/llama', device='cpu')"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(load) for _ in range(2)])
+    with hub_serving(llama) as address:
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        nbclient.execute(notebook, cwd=ROOT, timeout=120)
+    first, again = ("".join(output.text for output in cell.outputs) for cell in notebook.cells)
+    assert "model.safetensors: 100%" in first and "Warning" not in first
+    assert not again
+
+
 @pytest.mark.parametrize(
     ("file", "change", "named"),
     [
@@ -175,6 +214,7 @@ def test_shards_of_bf16_are_read_into_fp32(llama):
         ("config", {"is_causal": False}, "is_causal"),
         ("config", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("config", {"num_hidden_layers": 3}, "model.layers.2"),
+        ("config", {"num_hidden_layers": 1}, "model.layers.1"),
         ("config", {"num_attention_heads": 8}, "q_proj"),
         ("config", {"hidden_size": "wide"}, "hidden_size"),
         ("generation_config", {"eos_token_id": 9999}, "eos_token_id"),
@@ -224,31 +264,33 @@ def test_importing_is_quiet_and_the_fine_tuned_run_needs_no_transformers(llama, 
     assert b"transformers" not in modules.split()
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        {},
-        {"tokenizer": {"post_processor": None}},
-        {"tokenizer_config": {"tokenizer_class": "LlamaTokenizer", "legacy": True}},
-        {"tokenizer_config": {"additional_special_tokens": ["<new>"]}},
-    ],
-)
-def test_the_tokenizer_is_the_one_that_transformers_loads_and_gets_back(
-    files, llama, tmp_path, cli
-):
-    for file, change in files.items():
-        edit(llama / f"{file}.json", **change)
-    assert_same_tokens(llama)
-    cli("export", llama, tmp_path / "out")
-    assert_same_tokens(tmp_path / "out", llama)
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_tokenizer_json_is_used_as_it_is_and_exported_so(kind, tmp_path, cli):
+    name, definition = TOKENIZERS[kind]
+    folder = foreign(tmp_path / "in", tokenizer=definition())
+    edit(folder / "tokenizer_config.json", tokenizer_class=name, legacy=True, add_bos_token=True)
+    reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ours = open_model(str(folder)).tokenizer
+    cli("export", folder, tmp_path / "out")
+    exported = their_tokenizer(tmp_path / "out")
+    for text in [*TEXTS, CODE, "a<|user|>b <|end|> c</s>d<|endoftext|>"]:
+        ids = reference.encode(text).ids
+        assert ours.encode_prompt(text, special=True) == exported(text).input_ids == ids
+        assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=False)
 
 
-@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer"])
-def test_a_byte_level_vocabulary_is_split_as_its_class_splits(name, tmp_path):
-    definition = convert(BytePairs.trained(TEXTS, 400)).inner.to_str()
-    folder = foreign(tmp_path, "Qwen3Config", json.loads(definition))
-    edit(folder / "tokenizer_config.json", tokenizer_class=name)
-    assert_same_tokens(folder)
+def test_a_special_token_that_only_the_config_names_is_added(llama):
+    edit(llama / "tokenizer_config.json", additional_special_tokens=["<new>"])
+    assert open_model(str(llama)).tokenizer.encode("<new>", special=True)[-1] == 400
+
+
+def test_without_tokenizer_json_the_class_says_how_text_is_split(tmp_path):
+    folder = foreign(tmp_path, tokenizer=byte_level(GPT2_SPLIT))
+    reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    reference.model.save(str(folder))  # vocab.json and merges.txt
+    (folder / "tokenizer.json").unlink()
+    edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert open_model(str(folder)).tokenizer.encode(CODE) == reference.encode(CODE).ids
 
 
 def test_generation_stops_at_every_end_token(llama):

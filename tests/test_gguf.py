@@ -11,17 +11,24 @@ import torch
 from tiktoken_ext.openai_public import r50k_pat_str
 from torch.testing import assert_close
 
-from checkpoints.export import convert, export
-from checkpoints.gguf import write_gguf
-from checkpoints.huggingface import their_weights
 from checkpoints.load import Checkpoint, open_model
 from data.sources import demo_text
 from data.tokenizer import BytePairs, Imported, read_tokenizer
+from export import convert, export, their_weights, write_gguf
 from heed import HeedError
 from model.config import ModelConfig
 from model.gpt import GPT
 from sampling.verify import randomise
-from tests.checkpoints.folders import TEMPLATE, TEXTS, edit, foreign, names_run
+from tests.checkpoints.folders import (
+    DIGITS,
+    GPT2_SPLIT,
+    TEMPLATE,
+    TEXTS,
+    byte_level,
+    edit,
+    foreign,
+    names_run,
+)
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow  # transformers takes seconds to import
@@ -61,7 +68,7 @@ def completion(path, prompt, tokens):
     return text.rstrip("\n").removesuffix(" [end of text]")
 
 
-def instruct(folder, tokenizer, name):
+def instruct(folder, tokenizer):
     """An imported model with a start token, two end tokens and a chat template."""
     start, steps = tokenizer.end, [{"Sequence": {"id": "A", "type_id": 0}}]
     processor = {
@@ -75,7 +82,7 @@ def instruct(folder, tokenizer, name):
     definition = json.loads(convert(tokenizer).inner.to_str()) | {"post_processor": processor}
     foreign(folder, tokenizer=definition, vocab_size=640, eos_token_id=[start + 1, start + 2])
     config = {"additional_special_tokens": ["<|a|>", "<|b|>"], "chat_template": TEMPLATE}
-    edit(folder / "tokenizer_config.json", tokenizer_class=name, **config)
+    edit(folder / "tokenizer_config.json", **config)
     return open_model(str(folder))
 
 
@@ -100,7 +107,7 @@ def test_the_file_holds_the_model_under_llama_cpps_names(shape, tokenizer, tmp_p
 
 
 def test_an_instruct_model_keeps_its_template_and_its_special_tokens(tokenizer, tmp_path):
-    export(instruct(tmp_path / "in", tokenizer, "PreTrainedTokenizerFast"), tmp_path / "a.gguf")
+    export(instruct(tmp_path / "in", tokenizer), tmp_path / "a.gguf")
     stored = fields(tmp_path / "a.gguf")
     ids = [stored[f"tokenizer.ggml.{name}_token_id"] for name in ("bos", "eos", "eot")]
     assert ids == [tokenizer.end, tokenizer.end + 1, tokenizer.end + 2]
@@ -157,17 +164,13 @@ def test_llama_cpp_gives_the_same_ids(kind, tokenizer, tmp_path):
     patterns = {"qwen35": tokenizer.pattern, "gpt-2": r50k_pat_str, "qwen2": qwen2}
     patterns["llama-bpe"] = qwen2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
     if kind == "smollm":
-        imported = instruct(tmp_path / "in", tokenizer, "GPT2Tokenizer").tokenizer
-        definition = json.loads(imported.inner.to_str())
-        steps = [{"type": "Digits", "individual_digits": True}, definition["pre_tokenizer"]]
-        definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
-        ours = Imported(json.dumps(definition), imported.end, imported.configs)
+        folder = foreign(tmp_path / "in", tokenizer=byte_level(DIGITS, GPT2_SPLIT))
+        edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+        ours = open_model(str(folder)).tokenizer
+    elif kind == "bytes":
+        ours = BytePairs.named(kind)
     else:
-        ours = (
-            BytePairs(tokenizer.ranks, patterns[kind])
-            if kind in patterns
-            else BytePairs.named(kind)
-        )
+        ours = BytePairs(tokenizer.ranks, patterns[kind])
     written(path := tmp_path / "model.gguf", ours)
     assert fields(path)["tokenizer.ggml.pre"] == kind.replace("bytes", "qwen35")
     text = "".join([*TEXTS, demo_text()[:20_000], "a<|endoftext|>"])
