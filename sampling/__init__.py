@@ -1,1 +1,1 @@
-"""What sample.py plugs in: prompts, filters, batches, printing, --verify and --copied."""
+"""What sample.py plugs in: prompts, the choice of tokens, printing and --verify."""

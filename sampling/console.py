@@ -4,34 +4,38 @@ import itertools
 import json
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from checkpoints.run import Run
 from common.messages import HeedError, notice, printable
 from configs.settings import Sampling
 from data.text import BOUNDARY, read_utf8
 
-if TYPE_CHECKING:
-    from sample import Sampler
-
 # Arabic stays legible in JSON, but no character may steer a terminal or break the line.
 ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
 def converse(
-    lm: "Sampler", options: Sampling, interactive: bool, copied: bool, as_json: bool, **source: Any
+    continuations: Callable,
+    run: Run | None,
+    options: Sampling,
+    interactive: bool,
+    copied: bool,
+    as_json: bool,
+    **source: Any,
 ) -> None:
-    training = training_text(lm.run) if copied else None
+    training = training_text(run) if copied else None
     if not interactive:
-        return show(lm, read_prompts(**source), options, training, as_json)
+        return show(continuations(read_prompts(**source), options), training, as_json)
     notice("type a prompt and press Enter; Ctrl-C stops a text, and at the prompt it quits")
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
         try:
-            show(lm, [line.rstrip("\r\n")], options, training, as_json)
+            show(continuations([line.rstrip("\r\n")], options), training, as_json)
         except KeyboardInterrupt:
             print()
 
@@ -47,17 +51,15 @@ def read_prompts(prompt: str | None, file: str | None, prompts: str | None) -> l
     return lines
 
 
-def show(
-    lm: "Sampler", prompts: list[str], options: Sampling, training: bytes | None, as_json: bool
-) -> None:
+def show(texts: Iterator, training: bytes | None, as_json: bool) -> None:
     """Print each prompt with its continuation, as that is generated."""
-    lines = lm.prompter.lines
     tokens = 0
     began = time.perf_counter()
-    for number, text in enumerate(lm.continuations(prompts, options)):
+    for number, text in enumerate(texts):
+        lines = text.prompter.lines
         if number and not lines and not as_json:
             print("---")
-        prompt = text.prompt.text or ""
+        prompt = text.prompt.text
         whole = ""
         for piece in itertools.chain([prompt], text.read()):
             whole += piece
@@ -74,13 +76,11 @@ def show(
             if lines:
                 record["new"] = BOUNDARY + whole.encode(errors="replace") + BOUNDARY not in training
                 note = "\tnew" if record["new"] else "\tcopied"
-        if options.verify:
-            record |= vars(lm.comparison)
+        if text.options.verify:
+            record |= vars(text.comparison)
         print(json.dumps(record, ensure_ascii=False).translate(ESCAPES) if as_json else note)
         tokens += len(text.ids)
     notice(f"{tokens:,} tokens at {tokens / (time.perf_counter() - began):,.0f} tokens/s")
-    if options.verify:
-        notice(f"cache verified: {lm.comparison}; cached steps: {lm.comparison.steps:,}")
 
 
 def training_text(run: Run | None) -> bytes:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from checkpoints.run import Run
+from checkpoints.load import Checkpoint
 from common.messages import HeedError
-from data.tokenizer import Tokenizer
 from model.gpt import GPT
 
 FAMILIAR = 50  # times that training saw a token, for the model to know what follows it
@@ -24,14 +23,19 @@ class Prompt(NamedTuple):
     ids: list[int]
     tail: bytes = b""  # the end of the text, which `ids` leave out
 
+    @property
+    def length(self) -> int:
+        """In tokens, with the one that will spell the tail."""
+        return len(self.ids) + bool(self.tail)
+
 
 class Prompter:
-    def __init__(self, model: GPT, tokenizer: Tokenizer, run: Run | None) -> None:
+    def __init__(self, model: GPT, checkpoint: Checkpoint) -> None:
         self.model = model
-        self.tokenizer = tokenizer
-        self.run = run
+        self.tokenizer = checkpoint.tokenizer
+        self.run = checkpoint.run
         self.context = model.config.context
-        self.lines = bool(run and run.settings().lines)
+        self.lines = bool(self.run and self.run.settings().lines)
         self.forbidden = functools.lru_cache(MASKS_KEPT)(self.mask)
 
     def tokens(self, text: str, special: bool = False) -> list[int]:

@@ -159,6 +159,13 @@ def test_a_lines_run_prints_an_item_a_line_and_says_which_are_new(names, cli):
 
 
 @pytest.mark.slow
+def test_the_repetition_penalty_lets_an_item_end(names):
+    plain = names.generate("bale", samples=40, seed=0)
+    penalised = names.generate("bale", samples=40, seed=0, repetition_penalty=5)
+    assert penalised.count("") >= plain.count("") > 30
+
+
+@pytest.mark.slow
 def test_a_lines_run_is_scored_and_inspected_as_it_was_trained(names, tmp_path):
     held = names.decode(names.run.corpus().val).split("<|endoftext|>")
     (file := tmp_path / "held.txt").write_text("\n".join(sorted(held)))

@@ -11,8 +11,7 @@ import torch
 import sample
 from configs.settings import Sampling
 from heed import HeedError
-from sampling.continuation import Continuation
-from sampling.filters import choose_tokens, filtered
+from sampling.continuation import Continuation, choose_tokens, filtered
 from sampling.prompts import Prompt
 from tests.support import ROOT, VARIANTS, random_lm
 
@@ -69,6 +68,20 @@ def test_each_text_of_a_batch_equals_its_solo_run(variant, options):
 def test_samples_differ_over_several_batches():
     texts = random_lm().generate("abc", tokens=10, samples=70, seed=0, ignore_end=True)
     assert len(set(texts)) == 70
+
+
+def test_python_is_told_once_that_the_cache_was_verified(capsys):
+    lm = random_lm()
+    requests = [
+        lambda **options: lm.generate("a", samples=70, **options),  # two batches
+        lambda **options: list(lm.stream("a", **options)),
+        lambda **options: lm.extend([1], **options),
+    ]
+    for request in requests:
+        request(tokens=3, **GREEDY)
+        assert not capsys.readouterr().err
+        request(tokens=3, verify=True, **GREEDY)
+        assert re.fullmatch(r"cache verified: .* cached steps: \d+\n", capsys.readouterr().err)
 
 
 def test_samples_that_share_a_prefill_verify():
