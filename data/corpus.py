@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from functools import cache
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 from threading import get_ident
@@ -20,16 +21,20 @@ from common.files import cache_folder, replacing, write
 from common.messages import HeedError, notice
 from configs.settings import Reading, TextOptions
 from data.sources import TOKEN_FOLDER, Sources, demo_file
-from data.split import Overlap, hold_out
+from data.split import held_out, unseen
 from data.text import BOUNDARY, CHUNK, Text, documents, parallel
 from data.tokenizer import BytePairs, Tokenizer, check_name, read_tokenizer
 
 METHOD = 3  # part of every folder's name: change it when the same files would give other tokens
 SALT = b"2"  # of every digest; runs are compared by their digests, so it never changes
 COMMON = 10  # occurrences that earn a character a token of its own
-NEGLIGIBLE = 0.02  # a share of the held-out text that is too small to move a score, or to give one
+# Shares of the held-out text that training repeats. A clean book has a little, such as headings.
+# That is let pass, so that runs on one --val are scored on the same text.
+NEGLIGIBLE = 0.01
+MOST_UNSCORED = 2 / 3  # any more, and the rest is no fair sample
+ON_TRAINING_TEXT = "so the score counts as one on training text"
 
-Vocabulary = Callable[[int, int], int]  # from bytes of text and size of alphabet, to tokens
+Choice = Tokenizer | int | str  # a tokenizer, the size of one to train, or the name of one
 
 
 class Corpus:
@@ -83,70 +88,80 @@ class Survey(NamedTuple):
     size: int  # in bytes
     alphabet: int  # how many characters are in common use
     notes: list[str]  # for the user
-    revisions: list[str | None]  # of the data sets
+    revisions: list  # of the data sets
 
 
 def prepare(
-    options: TextOptions, tokenizer: Tokenizer | Vocabulary, earlier: Sequence[Corpus | None] = ()
+    options: TextOptions,
+    tokenizer: Tokenizer | Callable[[int, int], int],
+    earlier: Sequence[Corpus | None] = (),
 ) -> tuple[Corpus, Origin]:
     """Read, split and tokenise the text, unless that has been done before.
 
+    In place of a tokenizer, a function gives the size of one to train, from the bytes of text
+    and the size of its alphabet.
     `earlier` is what the weights have already been trained on, with None for tokens that are gone.
     """
     check_name(options.tokenizer)
     if not options.sources:
         notice("no SOURCE given: using the demo text, Python's language reference")
-    sources, val = find_sources(options)
+    sources, val, files = find_sources(options)
     revisions = [*map(revision, sources.hubs + val.hubs)]
     if not revisions and (options.subset or options.split != "train"):
         raise HeedError("--subset and --split apply only to an hf:NAME data set")
-    nfc = tokenizer.nfc if isinstance(tokenizer, Tokenizer) else options.tokenizer == "bpe"
-    files = digest_of(sources.fingerprint(), val.fingerprint())
-    names = [corpus and corpus.folder.name for corpus in earlier]
+    trains_vocabulary = callable(tokenizer) and options.tokenizer == "bpe"
+    nfc = getattr(tokenizer, "nfc", trains_vocabulary)
     root = token_folder(options.data_dir)
     root.mkdir(0o700, parents=True, exist_ok=True)
-    memo = root / f"{digest_of(METHOD, files, len(sources.seen), len(val.seen), nfc, names)}.json"
+    names = [corpus and corpus.folder.name for corpus in earlier]
+    key = METHOD, files, len(sources.seen | val.seen), nfc, names
+    memo = root / f"{digest([repr(key).encode()])}.json"
 
-    with (
-        FileLock(f"{memo}.lock"),  # other ranks wait here for the first
-        TemporaryFile(dir=root) as train_file,
-        TemporaryFile(dir=root) as held_file,
-    ):
-        train = Text(train_file)
-        held = Text(held_file)
+    def choose(survey: Survey) -> tuple[Choice, str]:
+        """The tokenizer, and the name of the folder for its tokens."""
+        text = f"{survey.corpus}{survey.held_out}-{METHOD}"
+        if callable(tokenizer):
+            choice = tokenizer(survey.size, survey.alphabet) if nfc else options.tokenizer
+            return choice, f"{text}-{choice}"
+        for path in root.glob(f"{text}-*/vocabulary.json"):  # it may have been trained for one
+            if path.read_bytes() == tokenizer.serialise():
+                return tokenizer, path.parent.name
+        return tokenizer, f"{text}-{tokenizer.digest:.16}"
+
+    with FileLock(f"{memo}.lock"), TemporaryFile(dir=root) as scratch:  # other ranks wait here
+        train = Text(scratch)
+        held = Text(BytesIO())
         survey = remembered(memo, revisions)
-        if not survey or not opened(folder_for(survey, options, tokenizer)):
+        if not survey or not kept(options.data_dir, choose(survey)[1]):
             notes = sources.read_into(train, nfc) + val.read_into(held, nfc)
-            survey = split_and_survey(train, held, earlier, notes, revisions)
+            survey = split(train, held, earlier, options.lines, notes, revisions)
             write(memo, json.dumps(survey).encode())
         for note in survey.notes:
             notice(note)
-        folder = folder_for(survey, options, tokenizer)
-        if not opened(folder):
-            made = make_tokenizer(choose(survey, options, tokenizer), train)
-            write_corpus(folder, made, train, held, survey.size)
+        choice, name = choose(survey)
+        if not kept(options.data_dir, name):
+            write_corpus(root / name, choice, train, held, survey.size)
 
-    corpus = Corpus(folder, options.lines)
-    is_trained = isinstance(choose(survey, options, tokenizer), int)
-    if is_trained and corpus.tokenizer.size < (options.vocab or 0):
+    corpus = Corpus(root / name, options.lines)
+    if trains_vocabulary and corpus.tokenizer.size < (options.vocab or 0):
         notice(f"the text cannot fill --vocab; it shrinks to {corpus.tokenizer.size:,} tokens")
     return corpus, Origin(survey.corpus, survey.held_out, files, survey.unseen)
 
 
-def find_sources(options: TextOptions) -> tuple[Sources, Sources]:
-    """Those to train on, and those of --val."""
+def find_sources(options: TextOptions) -> tuple[Sources, Sources, str]:
+    """Those to train on, those of --val, and a digest of the files of both."""
     val = Sources(options.val, options)
     names = options.sources or [demo_file(token_folder(options.data_dir))]
-    return Sources(names, options, val.found), val
+    sources = Sources(names, options, val.found)
+    return sources, val, digest([sources.fingerprint(), val.fingerprint()])
 
 
 def files_digest(options: TextOptions) -> str:
     """Changes with the files' names and contents, and with the way that they are read."""
-    sources, val = find_sources(options)
-    return digest_of(sources.fingerprint(), val.fingerprint())
+    return find_sources(options)[-1]
 
 
-def remembered(memo: Path, revisions: list[str | None]) -> Survey | None:
+def remembered(memo: Path, revisions: list) -> Survey | None:
     if not memo.exists():
         return None
     survey = Survey(*json.loads(memo.read_bytes()))
@@ -155,48 +170,45 @@ def remembered(memo: Path, revisions: list[str | None]) -> Survey | None:
     return None if changed_on_the_hub else survey
 
 
-def split_and_survey(
-    train: Text, held: Text, earlier: Sequence[Corpus | None], notes: list[str], revisions: list
+def split(
+    train: Text, held: Text, earlier: Sequence, items: bool, notes: list[str], revisions: list
 ) -> Survey:
-    size = train.size - 1
-    corpus = digest(train.blocks()) + digest(held.blocks())
-    if doubt := split(train, held, earlier, notes):
-        notes.append(f"{doubt}, so the score counts as one on training text")
+    """Leave in `train` what is trained on, and in `held`, which has --val, what is scored."""
+    size = train.size - len(BOUNDARY)
+    read = digest(train.blocks()) + digest(held.blocks())
+    passages = held_out(train, held, items)
+    held.replace(passages)
+    if not held.size:
+        raise HeedError(f"too little text: {size} bytes leave nothing to hold out")
+
+    known = [*filter(None, earlier)]
+    training = chain(train.blocks(), *(corpus.spelled(corpus.train) for corpus in known))
+    largest = max([size, *(corpus.size for corpus in known)])
+    scored = unseen(passages, held, training, largest)
+    seen = 1 - len(scored) / held.size
+    cause = f"{seen:.0%} of the held-out text is largely in the training text too"
+    if known:
+        cause += " (or in that of a run behind --init)"
+    remedy = "remove what repeats, or give new text with --val"
+    is_unseen = all(earlier) and seen <= MOST_UNSCORED
+    if not all(earlier):
+        notes.append(f"the prepared tokens of a run behind --init are gone, {ON_TRAINING_TEXT}")
+    elif not is_unseen:
+        notes.append(f"{cause}, {ON_TRAINING_TEXT}; {remedy}")
+    elif seen > NEGLIGIBLE:
+        notes.append(f"{cause}, so that part is not scored; to score it all, {remedy}")
+        held.replace([scored])
+
     characters = np.frombuffer("".join(train.sample()).encode("utf-32-le"), "<u4")
     alphabet = int(np.sum(np.bincount(characters) >= COMMON))
-    return Survey(corpus, digest(held.blocks()), not doubt, size, alphabet, notes, revisions)
+    return Survey(read, digest(held.blocks()), is_unseen, size, alphabet, notes, revisions)
 
 
-def choose(
-    survey: Survey, options: TextOptions, tokenizer: Tokenizer | Vocabulary
-) -> Tokenizer | int | str:
-    """A tokenizer, the size of one to train, or the name of one."""
-    if isinstance(tokenizer, Tokenizer):
-        return tokenizer
-    if options.tokenizer == "bpe":
-        return tokenizer(survey.size, survey.alphabet)
-    return options.tokenizer
-
-
-def make_tokenizer(choice: Tokenizer | int | str, train: Text) -> Tokenizer:
-    if isinstance(choice, int):
-        return BytePairs.trained(train.sample(), choice)
-    return BytePairs.named(choice) if isinstance(choice, str) else choice
-
-
-def folder_for(survey: Survey, options: TextOptions, tokenizer: Tokenizer | Vocabulary) -> Path:
-    root = token_folder(options.data_dir)
-    text = digest_of(METHOD, survey.corpus) + survey.held_out
-    choice = choose(survey, options, tokenizer)
-    if not isinstance(choice, Tokenizer):
-        return root / f"{text}-{choice}"
-    for path in root.glob(f"{text}-*/vocabulary.json"):  # it may have been trained for one of these
-        if path.read_bytes() == choice.serialise():
-            return path.parent
-    return root / f"{text}-{choice.digest:.16}"
-
-
-def write_corpus(folder: Path, tokenizer: Tokenizer, train: Text, held: Text, size: int) -> None:
+def write_corpus(folder: Path, tokenizer: Choice, train: Text, held: Text, size: int) -> None:
+    if isinstance(tokenizer, int):
+        tokenizer = BytePairs.trained(train.sample(), tokenizer)
+    elif isinstance(tokenizer, str):
+        tokenizer = BytePairs.named(tokenizer)
     folder.mkdir(0o700, exist_ok=True)
     write(folder / "vocabulary.json", tokenizer.serialise())
     counts = write_tokens(folder / "train.bin", train, tokenizer)
@@ -210,17 +222,12 @@ def write_corpus(folder: Path, tokenizer: Tokenizer, train: Text, held: Text, si
     write(folder / "corpus.json", json.dumps(stored).encode())
 
 
-def opened(folder: Path, lines: bool = False) -> Corpus | None:
-    """corpus.json is written last, so an interrupted preparation has none."""
+def kept(data_dir: str | None, name: str, lines: bool = False) -> Corpus | None:
+    """A prepared folder, if it is there and whole. corpus.json is written last."""
     try:
-        return Corpus(folder, lines)
+        return Corpus(token_folder(data_dir) / name, lines)
     except (OSError, ValueError, KeyError):
         return None
-
-
-def kept(data_dir: str | None, name: str, lines: bool = False) -> Corpus | None:
-    """A prepared folder, if it is still there."""
-    return opened(token_folder(data_dir) / name, lines)
 
 
 def token_folder(data_dir: str | None) -> Path:
@@ -271,40 +278,6 @@ def read_tokens(
     return np.concatenate([*encode(text, tokenizer)]), text_bytes(text.blocks())
 
 
-def split(
-    train: Text, held: Text, ancestors: Sequence[Corpus | None], notes: list[str]
-) -> str | None:
-    """Split the text in place. Returns why the held-out part is not known to be unseen, if so."""
-    given = held.size
-    if not given:
-        hold_out(train, held)
-    if not held.size:
-        raise HeedError(f"too little text: {train.size - 1} bytes leave nothing to hold out")
-    size = train.size
-    overlap = Overlap(held, train.blocks(), size)
-    overlap.drop_copies(train)
-    if given and train.size < size / 2:
-        raise HeedError("--val holds most of the training text itself; give it other text")
-    if copies := size - train.size:
-        notes.append(
-            f"left {copies:,} bytes ({copies / size:.2%}) out of training: lines that are also "
-            "in the held-out text"
-        )
-    if len(overlap.unseen(held)) < held.size / 2:
-        return "the text repeats itself"
-    for ancestor in ancestors:
-        if not ancestor:
-            return "the prepared tokens of a run behind --init are gone"
-        unseen = Overlap(held, ancestor.spelled(ancestor.train), ancestor.size).unseen(held)
-        seen = 1 - len(unseen) / held.size
-        if seen > 1 - NEGLIGIBLE:
-            return "the run in --init has trained on all of this text"
-        if seen > NEGLIGIBLE:
-            notes.append(f"not scoring {seen:.0%} of the held-out text, which --init trained on")
-            held.replace([unseen])
-    return None
-
-
 def revision(source: str) -> str | None:
     """Of a data set, if the Hub answers. One in a local folder is read afresh every time."""
     from huggingface_hub import dataset_info  # slow to import
@@ -322,7 +295,3 @@ def digest(blocks: Iterable[bytes]) -> str:
     for block in blocks:
         hashed.update(block)
     return hashed.hexdigest()[:12]
-
-
-def digest_of(*values: object) -> str:
-    return digest([repr(values).encode()])

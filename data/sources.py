@@ -26,14 +26,16 @@ CLUTTER = r"""
     secrets secrets.* passwords passwords.* credentials credentials.*
     *~ *.bak *.backup *.orig *.old *.save *.swp *.tmp \#*#
     venv node_modules site-packages __pycache__ *.egg-info
-    *.lock *-lock.yaml *.min.js *.min.css *.map dataset_dict.json
+    *.lock *-lock.yaml *.min.js *.min.css *.map *.ipynb dataset_dict.json
     *.svg *.png *.jpg *.jpeg *.gif *.webp *.ico *.mp3 *.mp4 *.wav *.bin *.pt *.ckpt *.gguf *.npy
 """
 UNWANTED = GitIgnoreSpec.from_lines(CLUTTER.split())
-MARKERS = ("pyvenv.cfg", "conda-meta", "model.safetensors")  # of an environment, or of a model
+MODEL = "model.safetensors"
+MARKERS = ("pyvenv.cfg", "conda-meta", MODEL)  # of an environment, or of a model
 # A private key, or one of Heed's own pages.
 TELLTALE = re.compile(rb"""(?m)(^[ \t]*|["'])-----BEGIN [A-Z0-9 ]*PRIVATE KEY|<title>Heed""")
 PEEK = 8192  # bytes searched for those
+LONGEST_NAME = 200  # characters that an error shows
 
 
 class Sources:
@@ -53,11 +55,18 @@ class Sources:
         self.hubs = [source for source in self.found if isinstance(source, str)]
 
     def expand(self, name: str) -> Sequence[Source]:
-        path = Path(name).expanduser()
-        if is_hub(name) or path.is_file():
+        if not isinstance(name, str):
+            raise HeedError(f"a source is a path or hf:NAME, not a {type(name).__name__}")
+        path = Path(os.path.expanduser(name))
+        if is_hub(name) or os.path.isfile(path):  # unlike Path's, this takes any name
             self.named.append(name if is_hub(name) else path)
             return self.named[-1:]
-        if path.is_dir():
+        if os.path.isdir(path):
+            if is_run(path) or (path / MODEL).exists():
+                raise HeedError(
+                    f"{name} is a model, not text; give each its own `heed eval`, or use "
+                    "`heed compare`; to train it further, use --init"
+                )
             # A corpus is often git-ignored itself, so ignore files never leave its folder empty.
             return self.walk(path, []) or self.walk(path, None)
         found = []
@@ -65,7 +74,8 @@ class Sources:
             if not any(map(is_heeds, [match, *match.parents])):
                 found += [match] if match.is_file() else self.walk(match, [])
         if not found:
-            raise HeedError(f"{name}: no such file or folder, and no file matches it")
+            shown = name.replace("\n", " ")[:LONGEST_NAME]  # it may be a text, in place of its path
+            raise HeedError(f"{shown}: no such file or folder, and no file matches it")
         return found
 
     def walk(self, folder: Path, rules: list | None) -> list[Path]:
@@ -80,7 +90,7 @@ class Sources:
                 found += self.walk(path, rules) if path.is_dir() else [path]
         return found
 
-    def read_into(self, text: Text, nfc: bool = False) -> list[str]:
+    def read_into(self, text: Text, nfc: bool) -> list[str]:
         """Returns what to tell the user. A file that proves unreadable is taken back whole."""
         check_encoding(self.files, self.options.encoding)
         most = self.options.max_bytes or sys.maxsize
@@ -108,14 +118,14 @@ class Sources:
             raise HeedError("; ".join([f"there is no text in {listing([*self.names])}", *notes]))
         return notes
 
-    def fingerprint(self) -> list:
+    def fingerprint(self) -> bytes:
         """Changes whenever a file's content does, or the way that it is read."""
         parts = [getattr(self.options, field.name) for field in fields(Reading)]
         parts += self.hubs
         for path in self.files:
             with path.open("rb") as file:
                 parts += path.name, hashlib.file_digest(file, "sha256").digest()
-        return parts
+        return repr(parts).encode()
 
 
 def is_heeds(folder: Path) -> bool:
@@ -134,20 +144,23 @@ def is_clutter(path: Path) -> bool:
     return not path.is_file()  # a pipe is skipped; a damaged file is left to its reader
 
 
-def ignore_file(folder: Path) -> GitIgnoreSpec:
-    spec = GitIgnoreSpec([])
+def ignore_file(folder: Path) -> tuple[GitIgnoreSpec, GitIgnoreSpec]:
+    """Its patterns for files, and those for folders. pathspec would rank `*` above a later `*/`."""
+    for_files = GitIgnoreSpec([])
+    for_folders = GitIgnoreSpec([])
     with suppress(OSError):
         for line in (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines():
             with suppress(ValueError):  # git passes over a faulty line too
-                spec += GitIgnoreSpec.from_lines([line])
-    return spec
+                for_files += GitIgnoreSpec.from_lines([line])
+                for_folders += GitIgnoreSpec.from_lines([line.rstrip().rstrip("/")])
+    return for_files, for_folders
 
 
 def is_ignored(path: Path, rules: list) -> bool:
     """The innermost ignore file that has a pattern for the path decides."""
-    for folder, spec in rules:
-        name = path.relative_to(folder).as_posix() + "/" * path.is_dir()
-        if (verdict := spec.check_file(name).include) is not None:
+    for folder, specs in rules:
+        verdict = specs[path.is_dir()].check_file(path.relative_to(folder)).include
+        if verdict is not None:
             return verdict
     return False
 

@@ -10,13 +10,13 @@ from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
-from common.messages import HeedError, listing
+from common.messages import HeedError, listing, notice
 from configs.settings import Reading
 from data.text import (
     BOUNDARY,
     MAX_RECORD,
     PIECE,
-    documents,
+    no_empty_documents,
     open_bytes,
     read_text,
     read_whole,
@@ -36,6 +36,7 @@ SEPARATORS = ",;\t|"
 LONE = "\0"  # the separator of a table with one column, whose commas are text
 BATCH = 1024  # rows read at once
 DOUBLED_QUOTE = re.compile(r'(^|\t)"[^"\t]*""')
+OPEN_QUOTE = re.compile('"[^"]*')
 SPACED_QUOTE = r'(?m)(^|[%s]) +"\w'
 TWO_VALUES = re.compile(r'[]}"] *\n\s*[\[{"]')  # inside one, a comma or colon would stand between
 
@@ -44,22 +45,20 @@ Names = Sequence[str]
 
 def pieces(source: Source, options: Reading, room: int, nfc: bool) -> Iterator[bytes]:
     """About `room` bytes of the source's text at most, with a boundary after each document."""
-    last = BOUNDARY
-    for piece in raw_pieces(source, options):
-        if nfc:
-            piece = BOUNDARY.join(composed(part).encode() for part in documents(piece))
-        if last.endswith(BOUNDARY):  # no document is empty
-            piece = piece.lstrip(BOUNDARY)
+    for piece in no_empty_documents(raw_pieces(source, options, nfc)):
         if len(piece) > room:
             whole = piece[: room + 1].rstrip(CONTINUATION)[:-1]  # ends with a whole character
             yield whole.rstrip(BOUNDARY) + BOUNDARY
             return
         yield piece
         room -= len(piece)
-        last = piece or last
 
 
-def raw_pieces(source: Source, options: Reading) -> Iterator[bytes]:
+def raw_pieces(source: Source, options: Reading, nfc: bool) -> Iterator[bytes]:
+    def encoded(text: str) -> bytes:
+        text = composed(text) if nfc else text
+        return END_OF_TEXT.sub(BOUNDARY, text.encode(errors="replace"))  # JSON has lone surrogates
+
     if isinstance(source, str):
         texts = map(row_text, hub_rows(source, options))
     elif reader := READERS.get(suffix(source)):
@@ -71,11 +70,7 @@ def raw_pieces(source: Source, options: Reading) -> Iterator[bytes]:
         yield BOUNDARY
         return
     for text in filter(str.strip, texts):
-        yield encoded(text).rstrip(BOUNDARY) + BOUNDARY
-
-
-def encoded(text: str) -> bytes:
-    return END_OF_TEXT.sub(BOUNDARY, text.encode(errors="replace"))  # JSON has lone surrogates
+        yield encoded(text) + BOUNDARY
 
 
 def row_text(cells: Iterable) -> str:
@@ -144,6 +139,8 @@ def csv_rows(path: Path, options: Reading) -> Iterator[list]:
     wanted = options.column or ["text"]  # a cell cannot hold a conversation
     top = [*islice(lines(), TITLE_ROWS), ""]
     above, separator = csv_header(top, wanted)
+    if "".join(top[:above]).strip():
+        notice(f"{path}: the header is on line {above + 1}, so what is above it is not read")
     is_tsv = separator == "\t" or separator == LONE and suffix(path) == ".tsv"
     quoted = not is_tsv or is_quoted(lines(above))
     # A leading space belongs to its cell, unless the header or a "quoted cell" has one.
@@ -173,14 +170,22 @@ def csv_rows(path: Path, options: Reading) -> Iterator[list]:
 
 def csv_header(top: list[str], wanted: Names) -> tuple[int, str]:
     """The header's line and separator. It has the column, or is as wide as the line below it."""
+    above = ""
     for number, (line, below) in enumerate(pairwise(top)):
         separator = max(SEPARATORS, key=line.count)
         names = cells(line, separator)
         found = matching(names, wanted)
-        if len(names) > 1 and (found or len(names) == len(cells(below, separator))):
+        # Right under other text, "call, text, or write" is a row of one column.
+        is_prose = f"{separator} " in line and above.rstrip()[-1:] not in SEPARATORS
+        if (
+            len(names) > 1
+            and not is_prose
+            and (found or len(names) == len(cells(below, separator)))
+        ):
             return number, separator
         if found and not any(map(str.strip, top[:number])):
-            return number, LONE
+            return number, separator if separator in line else LONE
+        above = line
     return 0, ","
 
 
@@ -192,9 +197,13 @@ def is_quoted(lines: Iterator[str]) -> bool:
     """In most TSV files quotes are text. Programs that quote cells leave one of three traces."""
     header = next(lines, "")
     tabs = header.count("\t")
-    return '"' in header or any(
-        DOUBLED_QUOTE.search(line) or line.count("\t") != tabs for line in lines if '"' in line
-    )
+    for line in lines:
+        if '"' in line:
+            # In a table of one column, the tabs cannot show that a cell goes on in the next line.
+            is_broken = line.count("\t") != tabs or not tabs and OPEN_QUOTE.fullmatch(line)
+            if is_broken or DOUBLED_QUOTE.search(line):
+                return True
+    return '"' in header
 
 
 def json_rows(path: Path, options: Reading) -> Iterator[list]:
@@ -236,8 +245,10 @@ def unpack(value: Any, wanted: Names) -> Iterable:
         case dict() if matching(value, wanted):  # one record, or whole columns
             names = columns(value, wanted)
             table = [column_cells(value[name]) for name in names]
-            if all(table):
-                return (dict(zip(names, row, strict=True)) for row in zip_longest(*table))
+            rows = (dict(zip(names, row, strict=True)) for row in zip_longest(*table))
+            rest = {name: value[name] for name in value if name not in names}
+            beside = (part for part in record_lists(rest) if are_records(part, wanted))
+            return chain(rows if all(table) else [value], *beside)
         case dict() if "".join(value).isdigit() or are_records(value.values(), wanted):
             return value.values()
         case dict() if lists := [*record_lists(value)]:
@@ -257,12 +268,16 @@ def are_records(values: Iterable, wanted: Names) -> bool:
 
 
 def record_lists(wrapper: dict) -> Iterator[list]:
-    """All the lists of objects in it, so that none is passed over in silence."""
+    """All the lists of objects or strings in it, so that none is passed over in silence."""
     for name, part in wrapper.items():
         if isinstance(part, dict) and name != "schema":  # which pandas writes beside "data"
             yield from record_lists(part)
-        elif isinstance(part, list) and (name == "data" or dict in map(type, part)):
-            yield part
+        elif isinstance(part, list):
+            kinds = {*map(type, part)}
+            if name == "data" or dict in kinds:
+                yield part
+            elif str in kinds:  # a column, which is read only if --column names it
+                yield [wrapper]
 
 
 def arrow_rows(path: Path, options: Reading) -> Iterator[tuple]:
@@ -273,12 +288,14 @@ def arrow_rows(path: Path, options: Reading) -> Iterator[tuple]:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=PIECE)
             names = columns(table.schema_arrow.names, options.column)
             batches = table.iter_batches(BATCH, columns=names)
-        else:  # a stream, as `datasets` saves it, or Feather: a stream behind a signature
-            if file.peek(6).startswith(b"ARROW1"):
-                file.read(8)
+        elif file.peek(6).startswith(b"ARROW1"):  # Feather
+            table = pyarrow.ipc.open_file(file)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:  # as `datasets` saves it
             batches = pyarrow.ipc.open_stream(file)
         for batch in batches:
-            yield from batch_rows(batch.to_pydict(), options)
+            names = columns(batch.schema.names, options.column)
+            yield from zip(*(batch[name].to_pylist() for name in names), strict=True)
 
 
 def hub_rows(source: str, options: Reading) -> Iterator[tuple]:
@@ -289,8 +306,10 @@ def hub_rows(source: str, options: Reading) -> Iterator[tuple]:
         rows = datasets.load_dataset(
             source[3:], options.subset, split=options.split, streaming=True
         )
+        if rows.column_names:  # or pictures and sound would be decoded too
+            rows = rows.select_columns(columns(rows.column_names, options.column))
         for batch in rows.iter(BATCH):
-            yield from batch_rows(batch, options)
+            yield from zip(*map(batch.get, columns(batch, options.column)), strict=True)
     except HeedError:
         raise
     except Exception as error:  # datasets has no common base for network and format errors
@@ -300,10 +319,6 @@ def hub_rows(source: str, options: Reading) -> Iterator[tuple]:
         if " gated " in reason:
             remedy = "accept its terms on the Hub, and log in with `hf auth login`"
         raise HeedError(f"{reason.rstrip('.')}; {remedy}") from None
-
-
-def batch_rows(batch: dict[str, list], options: Reading) -> Iterator[tuple]:
-    return zip(*map(batch.pop, columns(batch, options.column)), strict=True)
 
 
 READERS: dict[str, Callable] = dict.fromkeys([".csv", ".tsv"], csv_rows)

@@ -15,13 +15,14 @@ from common.machine import cores
 from common.messages import HeedError, first_line, listing, progress_bar
 
 BOUNDARY = b"\xff"  # ends a document; UTF-8 never uses this byte
+BOUNDARIES = re.compile(b"\xff\xff+")
 CHUNK = 2**17  # bytes in a block: too few for a run of blanks to overflow tiktoken
 REACH = 2**12  # bytes by which a block may grow, to end at a good place
 SAMPLE = 2**23  # bytes that a vocabulary is trained on
 
-# Where to cut, best first: after a document, a word, a line or a character.
-# No token spans the first three, so a cut there changes no token.
-CUTS = (BOUNDARY, rb"\S(?= )", rb"\n(?=\S)", rb"(?=[^\x80-\xbf])")
+# Where to cut a document, best first: after a word, a line or a character.
+# No token spans the first two, so a cut there changes no token.
+CUTS = (rb"\S(?= )", rb"\n(?=\S)", rb"(?=[^\x80-\xbf])")
 
 PIECE = 2**20  # characters of plain text read at once
 MAX_RECORD = 2**28  # characters in a line, a row or a file that has to be held whole
@@ -45,11 +46,12 @@ class Text:
         return self.file.read(size)
 
     def blocks(self) -> Iterator[bytes]:
+        """A document that fits in a block is never cut."""
         start = 0
         while block := self.read(start, CHUNK + REACH):
-            block = block[: cut(block, CHUNK)]
-            yield block
-            start += len(block)
+            end = block.rfind(BOUNDARY) + 1 or cut(block, CHUNK)
+            yield block[:end]
+            start += end
 
     def replace(self, parts: Iterable[bytes]) -> None:
         """In place, so the parts may be what is kept of the blocks while those are being read."""
@@ -74,6 +76,15 @@ def cut(block: bytes, start: int) -> int:
 
 def documents(block: bytes) -> list[str]:
     return [part.decode() for part in block.split(BOUNDARY)]
+
+
+def no_empty_documents(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    last = BOUNDARY
+    for piece in pieces:
+        if last.endswith(BOUNDARY):
+            piece = piece.lstrip(BOUNDARY)
+        yield BOUNDARIES.sub(BOUNDARY, piece)
+        last = piece or last
 
 
 def parallel(function: Callable, blocks: Iterable[bytes], title: str = "splitting") -> Iterator:

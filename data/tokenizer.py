@@ -71,7 +71,7 @@ class Tokenizer:
         return ids or [self.opening]
 
     def encode_documents(self, texts: list[str]) -> np.ndarray:
-        """The tokens of all the texts, with the separator between them."""
+        """The tokens of texts, with the separator between them. With `nfc`, they come in NFC."""
         ids = [token for text in texts for token in (*self.separator, *self.encode(text))]
         return np.array(ids[len(self.separator) :], np.uint32)
 
@@ -109,7 +109,7 @@ class BytePairs(Tokenizer):
     @classmethod
     def trained(cls, texts: Iterable[str], size: int) -> "BytePairs":
         trainer = rustbpe.Tokenizer()
-        trainer.train_from_iterator(map(composed, texts), size - 1, pattern=PATTERN)
+        trainer.train_from_iterator(iter(texts), size - 1, pattern=PATTERN)
         return cls({bytes(token): rank for token, rank in trainer.get_mergeable_ranks()}, nfc=True)
 
     @classmethod
@@ -137,8 +137,6 @@ class BytePairs(Tokenizer):
 
     def encode_documents(self, texts: list[str]) -> np.ndarray:
         """One call for all the texts is much faster, but would take a literal END for the token."""
-        if self.nfc:
-            texts = list(map(composed, texts))
         if any(END in text for text in texts):
             return super().encode_documents(texts)
         return self.encoding.encode_to_numpy(END.join(texts), allowed_special={END})

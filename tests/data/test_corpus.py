@@ -4,6 +4,7 @@ import random
 import shutil
 import sys
 from types import SimpleNamespace
+from unicodedata import normalize
 
 import huggingface_hub
 import numpy as np
@@ -93,9 +94,29 @@ def test_max_bytes_ends_at_a_whole_character(prepare):
     assert corpus.tokenizer.decode(corpus.train[1:]) == "ب" * 25
 
 
-def test_a_copy_of_the_training_text_is_no_validation(prepare):
-    with pytest.raises(HeedError, match="training text itself"):
-        prepare(VAL, val=VAL)
+ACCENTS = "\n".join(demo_text()[:20_000].replace("e", "é").replace("a", "ậ").split("\n\n"))
+FORMS = [normalize(form, ACCENTS) for form in ("NFC", "NFD")]
+
+
+def test_both_unicode_forms_are_one_text_to_a_vocabulary_that_composes(prepare, saved):
+    first, second = (prepare(text, 300) for text in FORMS)
+    assert first.folder == second.folder and first.size == len(FORMS[0].encode())
+    assert not prepare(FORMS[0], 300, val=FORMS[1]).origin.unseen
+    folder = saved(dict(zip("ab", FORMS, strict=True)))
+    (tokens, size), (same_tokens, same_size) = (
+        read_tokens([str(folder / name)], Reading(), first.tokenizer) for name in "ab"
+    )
+    assert tokens.tolist() == same_tokens.tolist() and size == same_size
+
+
+def test_a_vocabulary_that_does_not_compose_gets_the_text_as_it_is(prepare):
+    assert prepare(FORMS[1], val=VAL).trained == FORMS[1]
+
+
+def test_a_run_and_its_fine_tune_score_the_same_val_in_any_form(prepare):
+    base = prepare(demo_text()[30_000:40_000], 300, val=FORMS[1])
+    tuned = prepare(demo_text()[40_000:50_000], base.tokenizer, val=FORMS[1], earlier=[base])
+    assert tuned.origin.unseen and tuned.origin.held_out == base.origin.held_out
 
 
 def test_large_ids_do_not_wrap_and_a_tokenizer_survives_its_file(prepare):

@@ -24,7 +24,7 @@ QUOTED = ['"' + cell.replace('"', '""') + '"' for cell in CELLS]
 
 def read_source(source, **options):
     text = Text(io.BytesIO())
-    Sources([str(source)], Reading(**options)).read_into(text)
+    Sources([str(source)], Reading(**options)).read_into(text, nfc=False)
     return documents(text.read(0))[:-1]
 
 
@@ -122,7 +122,7 @@ def test_parquet_and_a_local_data_set(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "columns are body"),
         ("a.json", '{"text": "a"} {"text": "b"}', ".jsonl"),
         ("a.parquet", "not parquet", "damaged"),
-        ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "damaged"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "damaged"),
         ("a.txt.xz", lzma.compress(b"abc" * 99)[:30] + b"x" * 60, "damaged"),
         (
             "a.csv",
@@ -133,6 +133,9 @@ def test_parquet_and_a_local_data_set(tmp_path):
         ("a.csv", "type\ntext\nimage", "columns are type"),
         ("a.tsv", "id\tbody\n1\taudio, text, video\n2\tx, y", "columns are id, body"),
         ("a.csv", 'id,body\n1,"a; text; b"\n2,"c;d"', "columns are id, body"),
+        ("a.csv", "review\nfine\nplease call, text, or write", "columns are review"),
+        ("a.csv", "review\nplease call, text, or write\na, b, c", "columns are review"),
+        ("a.json", '{"train": [{"text": "a"}], "more": ["b"]}', "columns are train, more"),
         ("a.csv", "user,messages\nali,31", "called text"),
         ("a.jsonl", '{"messages": [{"role": "user", "said": "x"}]}', "has .'role', 'said'"),
         pytest.param("a.json", "[" * 10**5, "not valid JSON", id="deep"),
@@ -146,6 +149,7 @@ def test_parquet_and_a_local_data_set(tmp_path):
         ("a.docx", b"PK\3\4\0", "office.*save it as text"),
         ("a.png", b"\x89PNG\0\0", "not utf-8 text"),
     ],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,
 )
 def test_a_bad_file_is_named_with_the_cause(read, name, content, cause):
     with pytest.raises(HeedError, match=f"{name}.*{cause}"):
@@ -185,6 +189,33 @@ def test_a_tsv_with_another_separator_has_ordinary_quotes(read):
 
 def test_a_title_may_hold_another_separator(read):
     assert read("a.csv", "Sales, by month, 2024\n;\nid;text\n1;a, b") == ["a, b"]
+
+
+def test_rows_above_the_header_are_reported(read, capsys):
+    assert read("a.csv", "\nid,text\n1,a") == ["a"] and not capsys.readouterr().err
+    assert read("a.csv", "Sales\nid,text\n1,a") == ["a"]
+    assert "header is on line 2" in capsys.readouterr().err
+
+
+def test_a_lone_column_is_read_whole(read):
+    rows = ["fine", "please call, text, or write", "a, b, c"]
+    assert read("a.csv", "\n".join(["review", *rows]), column=("review",)) == rows
+    assert read("a.tsv", 'text\n"two\nlines"\none') == ["two\nlines", "one"]
+    assert read("a.csv", 'text,\n"a, b",\nc,') == ["a, b", "c"]
+
+
+def test_feather_is_read_by_its_footer(read, tmp_path):
+    """Polars does not begin the file with the stream that pyarrow writes there."""
+    pandas.DataFrame({"text": CELLS}).to_feather(tmp_path / "a.feather", chunksize=2)
+    content = (tmp_path / "a.feather").read_bytes()
+    assert read("b.feather", content[:8] + b"\x04\0\0\0" * 2 + content[16:]) == CELLS
+
+
+def test_other_columns_of_a_data_set_are_not_decoded(tmp_path):
+    features = datasets.Features(text=datasets.Value("string"), picture=datasets.Image())
+    rows = {"text": ["a cat"], "picture": [{"bytes": b"no picture", "path": None}]}
+    datasets.Dataset.from_dict(rows, features).to_parquet(tmp_path / "train.parquet")
+    assert read_source(f"hf:{tmp_path}") == ["a cat"]
 
 
 def test_plain_text_is_read_whatever_its_name(read):
@@ -266,7 +297,11 @@ def test_lines_are_documents(read):
 
 def test_every_list_of_records_in_a_file_is_read(read):
     test, train = [{"text": "one"}], [{"text": "two"}, {"text": "three"}]
-    for content in ({"test": test, "train": train}, {"data": test, "more": {"rows": train}}):
+    for content in (
+        {"test": test, "train": train, "sizes": [1, 2]},
+        {"data": test, "more": {"rows": train}},
+        {"text": "one", "items": train},
+    ):
         assert read("a.json", json.dumps(content)) == ["one", "two", "three"]
 
 

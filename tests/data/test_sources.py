@@ -26,7 +26,14 @@ def named(*names):
 def test_an_untidy_folder_gives_its_text_in_order_and_counts_the_rest(saved, capsys):
     text = ["a/keep.log", "a/z.py", "b.md", "c.md", "x[1].txt"]
     clutter = ["secret.txt", "build/out.txt", "b.log", "a/local.md", ".git/HEAD", "prod.env"]
-    clutter += ["server.pem", "notes.md~", "venv/x.py", "node_modules/y.js", "py/pyvenv.cfg"]
+    clutter += [
+        "server.pem",
+        "notes.md~",
+        "lab.ipynb",
+        "venv/x.py",
+        "node_modules/y.js",
+        "py/pyvenv.cfg",
+    ]
     clutter += ["runs/r/sample.txt", "export/model.safetensors", "export/README.md"]
     files = named(*text, *clutter) | {
         ".gitignore": "secret.txt\n/build/\n*.log\n!\n",
@@ -40,7 +47,7 @@ def test_an_untidy_folder_gives_its_text_in_order_and_counts_the_rest(saved, cap
     folder = saved(files)
     assert read(folder, folder / "b.md") == text
     report = capsys.readouterr().err
-    assert report.startswith("files read: 5; skipped: 18 (.git, .gitignore, ")
+    assert report.startswith("files read: 5; skipped: 19 (.git, .gitignore, ")
 
 
 def test_secrets_are_known_in_their_usual_guises(saved):
@@ -90,6 +97,31 @@ def test_ignore_files_count_only_inside_the_folder_and_never_empty_it(saved):
     files = named("data/a.txt", "data/b.md", "raw/c.txt", "raw/d.pem") | {".gitignore": "*.txt"}
     folder = saved(files | {"raw/.gitignore": "*"})
     assert read(folder / "data", folder / "raw") == ["data/a.txt", "data/b.md", "raw/c.txt"]
+
+
+def test_an_ignore_file_may_list_what_to_keep(saved):
+    files = named("a.txt", "a.md", "sub/b.txt", "sub/b.md", "out/c.txt", "raw/d.md", "raw/e.txt")
+    folder = saved(files | {".gitignore": "*\n!*/\n!*.txt\nout/\nraw/**\n!raw/d.md"})
+    assert read(folder) == ["a.txt", "raw/d.md", "sub/b.txt"]
+
+
+@pytest.mark.parametrize("mark", ["config.yaml", "model.safetensors"])
+def test_a_model_is_no_source(saved, mark):
+    folder = saved(named("a.txt", "run/sample.txt") | {f"run/{mark}": "heed_format: 3"})
+    with pytest.raises(HeedError, match="run is a model.*heed eval.*heed compare"):
+        read(folder / "run", folder / "a.txt")
+    assert read(folder / "run/sample.txt") == ["run/sample.txt"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["The text\nitself. " * 999, "Is it * [text]? " * 999, "a\0b", "~nobody-here/a", 7, b"a"],
+    ids=["text", "text like a glob", "nul", "no such user", "number", "bytes"],
+)
+def test_what_is_no_path_gets_one_short_line(source):
+    with pytest.raises(HeedError, match="no such file|a source is a path") as caught:
+        read_tokens([source], Reading(), BytePairs.named("bytes"))
+    assert len(str(caught.value)) < 300 and "\n" not in str(caught.value)
 
 
 def test_a_file_that_fails_is_skipped_whole_unless_it_was_named(saved, capsys):

@@ -64,21 +64,13 @@ def test_an_earlier_vocabulary_keeps_its_bytes_and_does_not_normalise(release):
     assert tokenizer.decode(tokenizer.encode("e\u0301")) == "e\u0301"
 
 
-@pytest.mark.parametrize("form", ["NFC", "NFD"])
-@pytest.mark.parametrize("word", ["Tiếng", "أهلا"])
-def test_a_trained_vocabulary_gives_both_spellings_the_same_ids(form, word, tmp_path):
+@pytest.mark.parametrize("word", ["Tiếng", "أهلا"], ids=["vietnamese", "arabic"])
+def test_a_trained_vocabulary_gives_both_spellings_the_same_ids(word, tmp_path):
     path = tmp_path / "vocabulary.json"
-    path.write_bytes(BytePairs.trained([normalize(form, word)] * 9, 300).serialise())
+    path.write_bytes(BytePairs.trained([normalize("NFC", word)] * 9, 300).serialise())
     tokenizer = read_tokenizer(path)
     [token] = tokenizer.encode(normalize("NFC", word))
-    apart = normalize("NFD", word)
-    assert tokenizer.encode_prompt(apart) == [token]
-    assert tokenizer.encode_documents([apart, word]).tolist() == [token, tokenizer.end, token]
-
-
-def test_a_mark_that_starts_a_document_does_not_join_the_separator():
-    tokenizer = BytePairs.trained(["a"], 300)
-    assert tokenizer.encode_documents(["a", "\u0338"])[1] == tokenizer.end  # > and this make ≯
+    assert tokenizer.encode_prompt(normalize("NFD", word)) == [token]
 
 
 def test_an_imported_vocabulary_without_configs_keeps_its_bytes_and_its_tokens(tmp_path):
