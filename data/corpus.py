@@ -27,6 +27,7 @@ from data.tokenizer import BytePairs, Tokenizer, check_name, read_tokenizer
 
 METHOD = 3  # part of every folder's name: change it when the same files would give other tokens
 SALT = b"2"  # of every digest; runs are compared by their digests, so it never changes
+SMALL_VOCABULARY = 2**16  # up to here, a token takes two bytes
 COMMON = 10  # occurrences that earn a character a token of its own
 # Shares of the held-out text that training repeats. A clean book has a little, such as headings.
 # That is let pass, so that runs on one --val are scored on the same text.
@@ -121,7 +122,9 @@ def prepare(
         """The tokenizer, and the name of the folder for its tokens."""
         text = f"{survey.corpus}{survey.held_out}-{METHOD}"
         if callable(tokenizer):
-            choice = tokenizer(survey.size, survey.alphabet) if nfc else options.tokenizer
+            choice: Choice = options.tokenizer
+            if trains_vocabulary:
+                choice = tokenizer(survey.size, survey.alphabet)
             return choice, f"{text}-{choice}"
         for path in root.glob(f"{text}-*/vocabulary.json"):  # it may have been trained for one
             if path.read_bytes() == tokenizer.serialise():
@@ -235,7 +238,7 @@ def token_folder(data_dir: str | None) -> Path:
 
 
 def token_type(tokenizer: Tokenizer) -> str:
-    return "<u2" if tokenizer.size <= 2**16 else "<u4"
+    return "<u2" if tokenizer.size <= SMALL_VOCABULARY else "<u4"
 
 
 def text_bytes(blocks: Iterable[bytes]) -> int:
@@ -246,7 +249,7 @@ def encode(text: Text, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     @cache
     def tokenizer_for(thread: int) -> Tokenizer:
         """Threads that share a tiktoken encoding can run at half speed. A small one is copied."""
-        is_small = isinstance(tokenizer, BytePairs) and tokenizer.size <= 2**16
+        is_small = isinstance(tokenizer, BytePairs) and tokenizer.size <= SMALL_VOCABULARY
         return deepcopy(tokenizer) if is_small else tokenizer
 
     def work(block: bytes) -> np.ndarray:
