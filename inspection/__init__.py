@@ -1,1 +1,1 @@
-"""Attention maps, head scores, figures and the page."""
+"""The loss, head scores, attention maps, figures and the page."""

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, fontManager, get_font
 
 from common.files import replacing
-from inspection.heads import CUT_OFF, ROLES, Head, History, dotted, ranked, role
+from inspection.heads import CUT_OFF, ROLES, Head, History, dotted, ranked, roles
 from inspection.maps import Maps, Words
 
 DPI = 150
@@ -58,11 +58,11 @@ def drawn(text: str) -> str:
 def heatmaps(maps: Maps, head: Head | None) -> Figure:
     """One head's map, or a grid of all of them with a row for each layer."""
     rows, columns, count, _ = maps.weights.shape
-    scores = maps.lm.heads()
+    role = roles(maps.lm.heads())
     heads = maps.heads
     side = 2.2 if len(heads) <= 64 else 1.2  # of a panel, in inches
     if head:
-        heads = [head]
+        heads = {head: heads[head]}
         rows = columns = 1
         side = np.clip(0.42 * count, 3.5, 10)
     label_size = min(10, 56 * side / count)
@@ -78,9 +78,9 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
     figure.subplots_adjust(0, 0, 1, top=1 - 0.4 / height, wspace=0.08)
     for index, each in enumerate(heads):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel="Keys", ylabel="Queries")
-        axes.set_title(f"Head {dotted(each)} {role(scores, each)}", size=min(12, 5 * side), y=1)
+        axes.set_title(f"Head {dotted(each)} {role[each]}", size=min(12, 5 * side), y=1)
         # Each block shows its largest weight, so that thin diagonals survive.
-        cells = F.adaptive_max_pool2d(maps.map(each).where(maps.mask, -1)[None], blocks)
+        cells = F.adaptive_max_pool2d(heads[each].where(maps.mask, -1)[None], blocks)
         image = axes.imshow(
             cells[0].numpy(),
             SHADES,
@@ -98,7 +98,7 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
         axes.label_outer(remove_inner_ticks=True)
     if head and count <= MOST_NUMBERS:
         for query, key in maps.mask.nonzero().tolist():
-            weight = maps.map(head)[query, key]
+            weight = heads[head][query, key]
             ink = "white" if weight > 0.65 else "black"
             axes.text(key, query, f"{weight:.2f}", color=ink, size=8, ha="center", va="center")
     figure.colorbar(
@@ -115,11 +115,10 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
 @styled
 def link_bars(maps: Maps, link: Words, head: Head | None) -> Figure:
     """For the best few heads or for one, how much the link's query reads each word."""
-    scores = maps.lm.heads()
+    role = roles(maps.lm.heads())
     reading, keys = maps.reading(*link)
     heads = [head] if head else [found[:2] for found in maps.link(*link)[:LINK_HEADS]]
-    reading = reading[list(map(maps.heads.index, heads))]
-    strongest = reading.amax(0).argsort()[-LINK_WORDS:]
+    strongest = np.max([reading[head] for head in heads], 0).argsort()[-LINK_WORDS:]
     words = sorted({*keys, *strongest.tolist()})
     labels = maps.pieces.words().labels()
     names = [f"\u200e{drawn(labels[word])} ({word})" for word in words]
@@ -128,9 +127,9 @@ def link_bars(maps: Maps, link: Words, head: Head | None) -> Figure:
     figure = Figure((1.5 + 2.5 * len(heads), 1.6 + 0.3 * len(words)), layout="constrained")
     figure.suptitle(f"\u200e\u201c{drawn(link[0])}\u201d reads \u201c{drawn(link[1])}\u201d")
     for index, head in enumerate(heads):
-        weights = reading[index].numpy()
+        weights = reading[head].numpy()
         axes = figure.add_subplot(1, len(heads), index + 1, xlim=(0, 1))
-        axes.set_title(f"Head {dotted(head)}: {weights[keys].sum():.2f}\n{role(scores, head)}")
+        axes.set_title(f"Head {dotted(head)}: {weights[keys].sum():.2f}\n{role[head]}")
         axes.bar_label(axes.barh(names, weights[words], color=colours), fmt="%.2f")
         axes.invert_yaxis()
         axes.label_outer()

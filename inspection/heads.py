@@ -1,18 +1,27 @@
-"""What each head does, when it came to do so, and whether it matters."""
+"""What each head does, and when it came to do so."""
 
+import io
 from collections.abc import Callable
+from contextlib import redirect_stderr
+from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.messages import HeedError, notice, progress_bar
-from inspection.scoring import total_nats
+from checkpoints.load import Checkpoint, open_model
+from common.files import is_hub
+from common.messages import HeedError, notice
+from configs.settings import Loading
+from data.sources import demo_text
 from model.attention import Attention
 from model.config import ModelConfig
 from model.formula import by_formula, causal_mask
 from model.gpt import GPT, evaluating
 from model.kernels import causal_attention
+from sample import Sampler
 
 # Each pattern that is scored, and the role that it earns.
 ROLES = {
@@ -98,12 +107,6 @@ def head_scores(model: GPT, counts: Tensor, text: Tensor | list) -> Scores:
     return scores
 
 
-def uniform_scores(config: ModelConfig, counts: Tensor, text: Tensor | list) -> Scores:
-    """What a head that weighs all its keys alike would score."""
-    masks = (causal_mask(config, ids.size(1))[None, None] for ids in probes(config, counts, text))
-    return pattern_scores(*(mask / mask.sum(-1, keepdim=True) for mask in masks))
-
-
 def rounded(scores: Scores) -> dict[str, list]:
     """As short numbers, for JSON."""
     return {name: scores[name].double().round(decimals=4).tolist() for name in scores}
@@ -122,30 +125,19 @@ def top(score: Tensor) -> str:
     return f"{dotted(ranked(score)[0])} ({score.max():.2f})"
 
 
-def role(scores: Scores, head: Head) -> str:
-    """The strongest pattern, if it reaches the cut-off. Sink counts only if no other does."""
-    if scores["share"][head] < DEAD:
-        return "dead"
+def roles(scores: Scores) -> dict[Head, str]:
+    """Each head's best pattern, if it reaches the cut-off. Sink counts only if no other does."""
     *patterns, sink = ROLES
-    strongest = max(patterns, key=lambda name: scores[name][head].item())
-    for name in (strongest, sink):
-        if scores[name][head] >= CUT_OFF:
-            return ROLES[name]
-    return ""
-
-
-def find_head(name: str, config: ModelConfig, scores: Callable[[], Scores]) -> Head:
-    """`layer.head`, or the head that scores highest for a role."""
-    for pattern, title in ROLES.items():
-        if name in (pattern, title):
-            score = scores()[pattern]
-            notice(f"best for {title}, which takes {CUT_OFF}: {top(score)}")
-            return ranked(score)[0]
-    for head in np.ndindex(config.layers, config.heads):
-        if name == dotted(head):
-            return head
-    roles = ", ".join(ROLES.values())
-    raise HeedError(f"there is no head {name!r}; --head takes 0.0 to {dotted(head)}, or {roles}")
+    found = {}
+    for head in np.ndindex(scores["share"].shape):
+        strongest = max(patterns, key=lambda name: scores[name][head].item())
+        if scores["share"][head] < DEAD:
+            found[head] = "dead"
+        elif scores[strongest][head] >= CUT_OFF:
+            found[head] = ROLES[strongest]
+        else:
+            found[head] = sink if scores[sink][head] >= CUT_OFF else ""
+    return found
 
 
 class History:
@@ -169,21 +161,80 @@ class History:
         return {"steps": self.steps, "validations": self.validations} | rounded(self.scores)
 
 
-def ablations(model: GPT, tokens: np.ndarray, opening: int | None) -> tuple[float, Tensor]:
-    """The loss in nats per token, and its rise when each head's output is replaced by its mean."""
-    config = model.config
+class Subject(Sampler):
+    """A model under inspection: the texts that its heads are measured on, and its past."""
 
-    def without_head(layer: int, *vectors: Tensor) -> Tensor:
-        output = causal_attention(config, *vectors)
-        if layer == target:
-            output[:, head] = output[:, head].mean((0, 1))
-        return output
+    def __init__(self, checkpoint: Checkpoint, loading: Loading) -> None:
+        super().__init__(checkpoint, loading)
+        self.loading = loading
+        self.step = checkpoint.step
+        self.opening = self.tokenizer.opening if self.prompter.lines else None  # of each item
+        # Pages and figures get shared, so they name the folder and not the path to it.
+        name = checkpoint.name
+        self.name = name if is_hub(name) or not name else Path(name).expanduser().resolve().name
 
-    base = total_nats(model, tokens, opening=opening)
-    changes = torch.zeros(config.layers, config.heads)
-    with progress_bar("ablating", changes.numel()) as advance:
-        for target, head in np.ndindex(changes.shape):
-            changes[target, head] = total_nats(model, tokens, without_head, opening) - base
-            advance(1, f"head {target}.{head}")
-    count = len(tokens) - 1
-    return base / count, changes / count
+    def heads(self) -> Scores:
+        """Each head's scores, by name, as [layer, head]."""
+        return head_scores(self.model, self.counts, self.reference[0])
+
+    def uniform_scores(self) -> Scores:
+        """What a head that weighs all its keys alike would score."""
+        config = self.model.config
+        texts = probes(config, self.counts, self.reference[0])
+        masks = (causal_mask(config, ids.size(1))[None, None] for ids in texts)
+        return pattern_scores(*(mask / mask.sum(-1, keepdim=True) for mask in masks))
+
+    def find_head(self, name: str) -> Head:
+        """`layer.head`, or the head that scores highest for a role."""
+        for pattern, title in ROLES.items():
+            if name in (pattern, title):
+                score = self.heads()[pattern]
+                notice(f"best for {title}, which takes {CUT_OFF}: {top(score)}")
+                return ranked(score)[0]
+        config = self.model.config
+        for head in np.ndindex(config.layers, config.heads):
+            if name == dotted(head):
+                return head
+        known = f"0.0 to {dotted(head)}, or {', '.join(ROLES.values())}"
+        raise HeedError(f"there is no head {name!r}; --head takes {known}")
+
+    def history(self) -> History | None:
+        metrics = self.run.metrics() if self.run else []
+        lines = [line for line in metrics if "heads" in line]
+        return History(lines) if lines else None
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """How often training saw each token; for an imported model, the demo text stands in."""
+        if self.run:
+            return self.run.counts()
+        return torch.tensor(self.encode(demo_text()[:100_000])).bincount()
+
+    @cached_property
+    def reference(self) -> tuple[list[int], str]:
+        """The tokens that heads are measured on when the user gives none, and what they are.
+
+        Ablation passes over them once for each head, so they are fewer where they cost more.
+        """
+        if not self.run:
+            return self.tokenizer.encode_prompt(demo_text()[:10_000])[:129], "the demo text"
+        if corpus := self.run.corpus():
+            return corpus.val[:513].tolist(), "the held-out text"
+        ids = self.prompter.opening
+        ids = ids + self.extend(ids, tokens=256, temperature=1, seed=0, ignore_end=True)
+        return ids, "the model's own sample, since its corpus is not at hand"
+
+    def other_snapshots(self) -> list[str]:
+        """In order of step, by their files' names: a run in training moves `best` and `last` on."""
+        files = self.run.checkpoints() if self.run else {}
+        names = {metadata["step"]: name for name, metadata in files.items()}
+        return [names[step].removeprefix("step-") for step in sorted(names) if step != self.step]
+
+    def snapshot(self, name: str) -> Self:
+        """The same run at another step."""
+        assert self.run
+        with redirect_stderr(io.StringIO()):  # its notices were given when the run was opened
+            checkpoint = open_model(str(self.run.folder), name, self.run.network, self.context)
+            other = type(self)(checkpoint, self.loading)
+        other.reference = self.reference  # one text for all, so that their scores compare
+        return other

@@ -1,26 +1,143 @@
-"""The attention of every head on one text, and what the model predicted there."""
+"""One text's tokens and words as people read them, and every head's attention among them."""
 
 import copy
 import math
-from itertools import product
-from typing import TYPE_CHECKING, NamedTuple, Self
+import unicodedata
+from bisect import bisect_left, bisect_right
+from functools import cached_property
+from itertools import accumulate, product
+from typing import NamedTuple, Self
 
+import regex
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.messages import HeedError
-from inspection.heads import Head, watch
-from inspection.labels import Pieces
+from common.messages import HeedError, listing
+from inspection.heads import Head, Subject, watch
 from model.formula import by_formula, causal_mask
-
-if TYPE_CHECKING:
-    from language_model import LanguageModel
 
 MOST_WEIGHTS = 2**30  # 4 GB
 LIKELIEST = 5
 
+PART = "\u22ef"  # marks the side on which a token holds only part of a character
+BLANKS = str.maketrans(" \n\t", "\u2423\u21b5\u21e5")
+JOINER = "\u200d"
+DOTTED_CIRCLE = "\u25cc"
+# Up to Unicode's next word boundary, with the blanks before it.
+WORD = regex.compile(r"(?sw)[^\S\n]*(.+?)\b")
+# Control codes and stray bytes. Line breaks, tabs and the joiners are ordinary text.
+INVISIBLE = regex.compile(r"(?![\n\t\u200c\u200d])[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}]")
+MARK = regex.compile(r"\p{M}")
+# A place between two letters that Arabic script joins.
+JOINS = regex.compile(r"(?<=\p{Joining_Type=D}\p{M}*)\p{M}*[\p{Joining_Type=D}\p{Joining_Type=R}]")
+# Up to the first strong letter, if it runs right to left. A start token's <name> does not count.
+RIGHT_TO_LEFT = regex.compile(
+    r"(?:<[^<>\s]*>|\P{Bidi_Class=L})*?[\p{Bidi_Class=R}\p{Bidi_Class=AL}]"
+)
+
 Words = tuple[str, str]  # a link's query and key
+
+
+class Pieces:
+    """A text cut at byte offsets, which may fall inside characters."""
+
+    def __init__(self, pieces: list[bytes], merged: bool = False) -> None:
+        self.pieces = pieces
+        self.indices = range(len(pieces))
+        self.merged = merged
+        # Each stray byte stays one character, so that offsets hold in generated text too.
+        self.text = b"".join(pieces).decode(errors="surrogateescape")
+        self.right_to_left = bool(RIGHT_TO_LEFT.match(self.text))
+        sizes = (len(character.encode(errors="surrogateescape")) for character in self.text)
+        starts = [0, *accumulate(sizes)]
+        cuts = [0, *accumulate(map(len, pieces))]
+        # Each cut's place in the text, rounded down and up to a whole character.
+        self.floor = [bisect_right(starts, cut) - 1 for cut in cuts]
+        self.ceiling = [bisect_left(starts, cut) for cut in cuts]
+
+    def spelled(self, index: int, joined: bool = True) -> str:
+        """With `joined`, Arabic letters keep the form that they have inside their word."""
+        start = self.floor[index]
+        end = self.ceiling[index + 1]
+        text = INVISIBLE.sub(escaped, self.text[start:end])
+        if joined and MARK.match(text):
+            text = DOTTED_CIRCLE + text  # for the mark to sit on
+        elif joined and JOINS.match(self.text, start):
+            text = JOINER + text
+        if joined and JOINS.match(self.text, end):
+            text += JOINER
+        if start < self.ceiling[index]:
+            text = PART + text
+        if end > self.floor[index + 1]:
+            text += PART
+        return text
+
+    def labels(self, joined: bool = True) -> list[str]:
+        texts = (self.spelled(index, joined) for index in self.indices)
+        if self.merged:
+            texts = (text.lstrip(" \t") or text for text in texts)
+        return [text.translate(BLANKS) for text in texts]
+
+    def running(self) -> list[str]:
+        """The labels as running text, with their blanks."""
+        return [self.spelled(index).replace("\n", "\u21b5\n") for index in self.indices]
+
+    def label_after(self, index: int, token: bytes) -> str:
+        """The label that a token would have after this piece, whose character it may complete."""
+        before = b"".join(self.pieces[: index + 1][-3:])  # a character has at most 4 bytes
+        return Pieces([before, token]).labels()[1]
+
+    @cached_property
+    def word_of_piece(self) -> list[int]:
+        """A token that reaches across a word boundary makes its two words one."""
+        starts = {word.start() for word in WORD.finditer(self.text)}
+        # A word begins at a cut that splits no character and is on a boundary.
+        begins = (self.floor[cut] == self.ceiling[cut] in starts for cut in self.indices[1:])
+        return list(accumulate(begins, initial=0))
+
+    def words(self) -> "Pieces":
+        words = [b""] * (self.word_of_piece[-1] + 1)
+        for piece, word in enumerate(self.word_of_piece):
+            words[word] += self.pieces[piece]
+        return Pieces(words, merged=True)
+
+    def find(self, phrase: str) -> list[range]:
+        """The pieces of each occurrence, as whole words, whatever its case and vowel marks."""
+        words = list(WORD.finditer(self.text))
+        keys = [bare(word[1]) for word in words]
+        wanted = [bare(word) for word in WORD.findall(phrase.strip())]
+        found = []
+        for first, word in enumerate(words):
+            end = first + len(wanted)
+            if wanted and keys[first:end] == wanted:
+                start = bisect_right(self.ceiling, word.start(1)) - 1
+                found.append(range(start, bisect_left(self.floor, words[end - 1].end())))
+        if not found:
+            known = listing(self.labels(joined=False), 60)
+            raise HeedError(f"{phrase!r} is not a word of the text; its words are: {known}")
+        return found
+
+    def link(self, query: str, key: str) -> tuple[range, range]:
+        """The pieces of the first `query` after a `key`, and of the nearest `key`."""
+        keys = self.find(key)[::-1]
+        pairs = [(q, k) for q in self.find(query) for k in keys if k.start <= q.start]
+        if not pairs:
+            raise HeedError(
+                f"{key!r} comes after {query!r}, and the causal mask lets a word read only itself "
+                f"and earlier words, so that weight is 0 in every head; try --link {key} {query}"
+            )
+        return min(pairs, key=lambda pair: pair[0] == pair[1])  # itself only if it occurs once
+
+
+def escaped(match: regex.Match) -> str:
+    return ascii(match[0])[1:-1].replace("udc", "x")  # Python holds the stray byte FF as \udcff
+
+
+def bare(word: str) -> str:
+    """Without case, accents, vowel marks, joiners or the Arabic stretching stroke."""
+    word = word.casefold().replace("\u2019", "'")
+    return regex.sub(r"[\p{Mn}\p{Cf}\u0640]", "", unicodedata.normalize("NFKD", word))
 
 
 class Link(NamedTuple):
@@ -32,9 +149,11 @@ class Link(NamedTuple):
 
 
 class Maps:
+    """Every head's weights, and what the model predicted at each token."""
+
     unmerged: Self | None = None  # for words, the maps of their pieces
 
-    def __init__(self, lm: "LanguageModel", ids: list[int], only_layer: int | None = None) -> None:
+    def __init__(self, lm: Subject, ids: list[int], only_layer: int | None = None) -> None:
         self.lm = lm
         self.ids = ids
         self.only_layer = only_layer
@@ -50,7 +169,6 @@ class Maps:
         self.layers = [layer for layer in seen if only_layer in (None, layer)]
         if not self.layers:
             raise HeedError(f"there are no maps to show: the layers that attend are {list(seen)}")
-        self.heads: list[Head] = list(product(self.layers, range(config.heads)))
         spell = lm.tokenizer.token_bytes
         self.pieces = Pieces(list(map(spell, ids)))
 
@@ -78,8 +196,11 @@ class Maps:
     def labels(self) -> list[str]:
         return self.pieces.labels(joined=False)
 
-    def map(self, head: Head) -> Tensor:
-        return self.weights.flatten(0, 1)[self.heads.index(head)]
+    @property
+    def heads(self) -> dict[Head, Tensor]:
+        """Each head's map."""
+        heads = product(self.layers, range(self.weights.size(1)))
+        return dict(zip(heads, self.weights.flatten(0, 1), strict=True))
 
     def membership(self) -> Tensor:
         """[piece, word]: 1 where the piece belongs to the word."""
@@ -103,20 +224,19 @@ class Maps:
         words.likeliest = [self.likeliest[int(end) - 1] for end in sizes.cumsum(0)]
         return words
 
-    def reading(self, query: str, key: str) -> tuple[Tensor, range]:
-        """How much `query` reads each word, as [head of `heads`, word], and the words of `key`."""
-        rows, columns = self.pieces.link(query, key)
-        word_of = self.pieces.word_of_piece
-        reading = self.weights[:, :, rows].mean(2).flatten(0, 1) @ self.membership()
-        keys = range(word_of[columns[0]], word_of[columns[-1]] + 1)
-        return reading[:, : word_of[rows[-1]] + 1], keys
+    def reading(self, query: str, key: str) -> tuple[dict[Head, Tensor], range]:
+        """For each head, how much `query` reads each word up to itself; and the words of `key`."""
+        queries, keys = self.pieces.words().link(query, key)
+        member = self.membership()[:, : queries.stop]
+        rows = member[:, queries].any(1)
+        return {head: x[rows].mean(0) @ member for head, x in self.heads.items()}, keys
 
     def link(self, query: str, key: str) -> list[Link]:
         """Heads by how much the first `query` after a `key` reads the nearest `key`."""
         reading, keys = self.reading(query, key)
         names = self.pieces.words().labels(joined=False)
         links = []
-        for (layer, head), row in zip(self.heads, reading, strict=True):
+        for (layer, head), row in reading.items():
             weight = row[keys].sum().item()
             row[keys] = 0
             rival = names[row.argmax()] if row.any() else ""

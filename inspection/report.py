@@ -3,6 +3,7 @@
 import base64
 import html
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from common.files import replacing, write
 from common.messages import HeedError, notice
-from inspection.heads import CUT_OFF, Head, dotted, ranked, role, rounded
+from inspection.heads import CUT_OFF, Head, dotted, ranked, roles, rounded
 from inspection.maps import Maps, Words
 
 PICTURES = (".html", ".png", ".svg", ".pdf")
@@ -36,12 +37,10 @@ class Report(Maps):
         return f"<attention maps {list(self.weights.shape)}: layer, head, query, key>"
 
     def _repr_html_(self) -> str:
-        # A frame keeps two pages in one notebook apart.
-        frame = 'sandbox="allow-scripts" style="width:100%;height:860px;border:0"'
-        return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
+        return (PAGE / "notebook.html").read_text("utf-8").format(page=html.escape(self.html()))
 
     def html(self, head: Head | None = None, link: Words | None = None) -> str:
-        data = json.dumps(page_content(self, head, link), ensure_ascii=False)
+        data = json.dumps(page_content(self, head, link), ensure_ascii=False, default=listed)
         page = (PAGE / "index.html").read_text("utf-8")
         page = re.sub(r"/\*(\w+\.\w+)\*/", lambda name: (PAGE / name[1]).read_text("utf-8"), page)
         return page.replace("/*DATA*/", data.replace("<", "\\u003c"))
@@ -51,7 +50,7 @@ class Report(Maps):
         path = checked_path(path)
         if head is not None and head not in self.heads:
             raise HeedError(
-                f"these maps have no head {head!r}; give a tuple such as {self.heads[0]}"
+                f"these maps have no head {head!r}; give a tuple such as {min(self.heads)}"
             )
         suffix = path.suffix.lower()
         if suffix == ".html":
@@ -67,12 +66,13 @@ class Report(Maps):
     def numbers(self, head: Head | None, link: Words | None) -> dict:
         numbers: dict = {"labels": self.labels, "surprise": self.surprise}
         if head:
-            numbers |= {"head": head, "weights": self.map(head)}
+            numbers |= {"head": head, "weights": self.heads[head]}
         else:
             numbers |= {"layers": self.layers, "weights": self.weights}
         if link:
             reading, keys = self.reading(*link)
-            numbers["link"] = reading[:, keys].sum(-1).view(len(self.layers), -1)
+            weights = [row[keys].sum() for row in reading.values()]
+            numbers["link"] = np.reshape(weights, (len(self.layers), -1))
         return numbers
 
 
@@ -81,57 +81,58 @@ def page_content(report: Report, head: Head | None, link: Words | None) -> dict:
     maps = report.unmerged or report  # the page merges words itself
     lm = maps.lm
     pieces = maps.pieces
+    words = pieces.words()
     wanted = [head] if head else []
-    start = f"step={lm.step}"  # the address that the page opens at
-    if report.unmerged:
-        start += "&words"
+    ends = []
     if link:
         wanted += [found[:2] for found in maps.link(*link)[:RANKED]]
-        query, key = pieces.link(*link)
-        start += f"&picked={query[0]}-{query[-1]},{key[0]}-{key[-1]}"
+        ends = [list(end) for end in words.link(*link)]
     # Then the heads that rank first for the most strong links, leaving out the sink.
     most, winner = maps.weights.flatten(0, 1)[..., 1:].max(0)
-    won = winner.flatten().bincount(most.flatten() ** 2, len(maps.heads))
-    wanted += [maps.heads[index] for (index,) in ranked(won)]
+    every = list(maps.heads)
+    won = winner.flatten().bincount(most.flatten() ** 2, len(every))
+    wanted += [every[index] for (index,) in ranked(won)]
 
-    cells = len(maps.mask) * (len(maps.mask) + 1) // 2
+    cells = math.comb(len(maps.ids) + 1, 2)  # in a map's lower triangle
     room = max(1, PAGE_CELLS // cells)  # in maps
     heads = sorted(list(dict.fromkeys(wanted))[:room])
     others = lm.other_snapshots()
     more = min(len(others), room // len(heads) - 1)
+    held = []
+    if room < len(every):
+        held.append(f"{room} of {len(every)} heads")
+    if more < len(others):
+        held.append(f"{more + 1} of {len(others) + 1} snapshots")
     note = ""
-    if len(maps.heads) * (len(others) + 1) > room:
-        note = (
-            f"At this length the page holds {len(heads)} of {len(maps.heads)} heads "
-            f"and {more + 1} of {len(others) + 1} snapshots."
-        )
+    if held:
+        note = f"At this length the page holds {' and '.join(held)}."
         notice(note)
 
-    def snapshot(maps: Report) -> dict:
+    def snapshot(maps: Maps) -> dict:
         scores = maps.lm.heads()
         return {
             "step": maps.lm.step,
-            "maps": packed(map(maps.map, heads)),
-            "roles": [role(scores, head) for head in heads],
+            "maps": packed(map(maps.heads.get, heads)),
+            "roles": list(map(roles(scores).get, heads)),
             "scores": rounded(scores),
-            "surprise": maps.surprise.nan_to_num().tolist(),
+            "surprise": maps.surprise,
             "likeliest": maps.likeliest,
         }
 
     snapshots = [snapshot(maps)]
     for index in range(more):  # evenly spread
         other = lm.snapshot(others[index * len(others) // more])
-        snapshots.append(snapshot(Report(other, maps.ids, maps.only_layer)))
+        snapshots.append(snapshot(Maps(other, maps.ids, maps.only_layer)))
     history = lm.history()
-    words = pieces.words()
     return {
         "name": lm.name,
-        "start": f"{start}&head={dotted(wanted[0])}",
-        "heads": [dotted(head) for head in heads],
-        "allHeads": len(maps.heads),
+        "start": f"step={lm.step}&head={dotted(wanted[0])}{'&words' if report.unmerged else ''}",
+        "link": ends,
+        "heads": list(map(dotted, heads)),
+        "allHeads": len(every),
         "headsPerLayer": maps.weights.size(1),
-        "snapshots": sorted(snapshots, key=lambda content: content["step"]),
-        "mask": packed([maps.mask.float()]),
+        "snapshots": snapshots,
+        "mask": packed([maps.mask]),
         "pieces": {"labels": pieces.labels(), "text": pieces.running()},
         "words": {"labels": words.labels(), "text": words.running()},
         "wordOfPiece": pieces.word_of_piece,
@@ -171,7 +172,7 @@ def save_numbers(numbers: dict, path: Path, name: str, step: int | None) -> None
 
 def listed(tensor: Tensor) -> list:
     """JSON has no NaN, and a masked array lists its gaps as None."""
-    return np.ma.masked_invalid(tensor.numpy()).tolist()
+    return np.ma.masked_invalid(tensor).tolist()
 
 
 def checked_path(name: str | Path) -> Path:

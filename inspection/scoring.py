@@ -1,8 +1,6 @@
-"""Quality: the loss on a text, per token and per byte."""
+"""The loss on a text of any length, in bounded memory."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,21 +17,6 @@ CPU_LOGITS = 2**22  # a CPU is quickest on logits that fit its cache
 ACTIVATIONS = 16  # numbers that a block holds for a token, in multiples of the width
 
 
-@dataclass(frozen=True)
-class Score:
-    bits_per_byte: float  # compares across tokenizers
-    loss: float  # nats per token
-    tokens: int
-    bytes: int
-
-
-def score(model: GPT, tokens: np.ndarray, size: int, opening: int | None = None) -> Score:
-    """Score each token after the first, in consecutive windows. They stand for `size` bytes."""
-    total = total_nats(model, tokens, opening=opening)
-    count = len(tokens) - 1
-    return Score(total / size / math.log(2), total / count, count, size)
-
-
 def total_nats(
     model: GPT,
     tokens: np.ndarray,
@@ -41,7 +24,7 @@ def total_nats(
     opening: int | None = None,
     share: slice = slice(None),
 ) -> float:
-    """With --lines, each item begins with `opening` and is scored alone."""
+    """The loss of every token but the first, summed. Each item, from its `opening`, is alone."""
     config = model.config
     rows = spans(tokens, config.context, opening)
     room = CPU_LOGITS if model.device.type == "cpu" else MOST_LOGITS

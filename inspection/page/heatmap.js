@@ -1,6 +1,8 @@
 // The chosen head's map: drawing it, and zooming, dragging and pointing in it.
 
 const LINE = 13; // pixels that a label needs, to stay clear of the next in any script
+const NOTCH = 1.25; // the zoom for one notch of a mouse's wheel
+const PER_NOTCH = [100, 3, 1]; // pixels, lines or pages, by the event's deltaMode
 
 // Part of a map, with masked cells left clear. A pixel shows the largest of its cells, so that
 // thin diagonals survive.
@@ -114,9 +116,9 @@ function describeCell() {
   $("readout").textContent = `${name(query)} reads ${name(key)}: ${value}`;
 }
 
-// The view, `factor` times closer. `down` and `across` say where the cell is that stays in place.
-function closer(factor, down = 0.5, across = 0.5) {
-  const [top, left, before] = view(), size = Math.max(4, (factor > 1 ? Math.floor : Math.ceil)(before / factor));
+// The view at another size. `down` and `across` say where the cell is that stays in place.
+function resized(wanted, down = 0.5, across = 0.5) {
+  const [top, left, before] = view(), size = Math.max(SMALLEST_VIEW, Math.round(wanted));
   const shift = (share) => Math.floor(before * share) - Math.floor(size * share);
   return zoomed(top + shift(down), left + shift(across), size);
 }
@@ -127,11 +129,15 @@ function showing(query, key) {
   return zoomed(clamp(top, query - size + 1, query), clamp(left, key - size + 1, key), size);
 }
 
+function showingSelection() {
+  const [query, key] = outlined()?.map(([first]) => unitOf(first)) ?? [focusedUnit(), focusedUnit()];
+  return query === null ? state.zoom : showing(query, key);
+}
+
 // Buttons and keys zoom in on what is selected.
 function zoomBy(factor) {
-  state.zoom = closer(factor);
-  const [query, key] = outlined()?.map(([first]) => unitOf(first)) ?? [focusedUnit(), focusedUnit()];
-  adjust(query === null ? {} : { zoom: showing(query, key) });
+  state.zoom = resized(view()[2] / factor);
+  adjust({ zoom: showingSelection() });
 }
 
 function listenToMap() {
@@ -168,11 +174,14 @@ function listenToMap() {
     select({ cell: [query, key], token: query });
     reveal();
   };
+  let exactSize = 0; // not rounded to whole cells, so that a trackpad's small steps add up
   map.onwheel = (event) => {
-    const { down, across, cell } = locate(event);
-    if (!cell || (event.deltaY >= 0 && !state.zoom)) return; // let the page scroll
+    const { down, across, cell, size } = locate(event), notches = event.deltaY / PER_NOTCH[event.deltaMode];
+    if (!cell || (notches >= 0 && !state.zoom)) return; // let the page scroll
     event.preventDefault();
-    glide({ zoom: closer(event.deltaY < 0 ? 1.25 : 0.8, down, across) });
+    if (Math.round(exactSize) !== size) exactSize = size; // something else has zoomed
+    exactSize = clamp(exactSize * NOTCH ** notches, SMALLEST_VIEW, count());
+    glide({ zoom: resized(exactSize, down, across) });
     point(locate(event).cell); // at the map's edge, another cell may have come under the pointer
   };
 }

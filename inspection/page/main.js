@@ -42,7 +42,8 @@ function reveal() {
 function showWords(words) {
   if (words === state.words) return;
   point();
-  select({ words });
+  state.words = words;
+  select({ zoom: showingSelection() }); // the same stretch of text has another size in the other units
   reveal();
 }
 

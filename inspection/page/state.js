@@ -1,6 +1,8 @@
 // The whole view, and its form as an address: #step=40&head=1.2&words&picked=7,1-2&cell=7,1&zoom=0,0,8
 // Tokens are counted in pieces, so that a selection and a zoom outlive a switch to words.
 
+const SMALLEST_VIEW = 4; // units on a side
+
 const state = {
   snapshot: 0, // an index into data.snapshots
   head: 0, // an index into data.heads
@@ -18,7 +20,7 @@ const focusedUnit = () => hover.query ?? (state.token === null ? null : unitOf(s
 
 // The nearest square of units that lies inside the map.
 function fitted(top, left, size) {
-  size = Math.min(Math.max(4, size), count());
+  size = Math.min(Math.max(SMALLEST_VIEW, size), count());
   const inside = (start) => clamp(Math.round(start), 0, count() - size);
   return [inside(top), inside(left), size];
 }

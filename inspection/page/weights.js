@@ -28,6 +28,10 @@ async function unpack() {
   data.pieces.spans = data.wordOfPiece.map((_, piece) => [piece, piece]);
   data.words.spans = [];
   data.wordOfPiece.forEach((word, piece) => ((data.words.spans[word] ??= [piece])[1] = piece));
+  // The link that the page opens at comes as words, and an address counts pieces.
+  const { spans } = data.words;
+  data.start += `&picked=${data.link.map((words) => `${spans[words[0]][0]}-${spans[words.at(-1)][1]}`)}`;
+  data.snapshots.sort((a, b) => a.step - b.step);
   [data.mask] = await unpackMaps(data.mask);
   for (const snapshot of data.snapshots) snapshot.maps = await unpackMaps(snapshot.maps);
 }

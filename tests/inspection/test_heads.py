@@ -5,10 +5,13 @@ import pytest
 import torch
 from torch import nn
 
+from checkpoints.load import Checkpoint
 from checkpoints.run import Run
-from heed import GPT, HeedError, ModelConfig
+from configs.settings import Loading
+from data.tokenizer import BytePairs
+from heed import GPT, HeedError, LanguageModel, ModelConfig
 from inspection.figures import history_plot
-from inspection.heads import ROLES, History, ablations, find_head, head_scores, role, uniform_scores
+from inspection.heads import ROLES, History, head_scores, roles
 from sampling.verify import randomise
 from tests.support import VARIANTS
 
@@ -49,17 +52,22 @@ def induction_circuit():
     return gpt
 
 
+def measured_on(gpt, tokens):
+    lm = LanguageModel(Checkpoint(gpt, BytePairs.named("bytes")), Loading(device="cpu"))
+    lm.counts = torch.ones(gpt.config.vocab)
+    lm.reference = list(tokens), "these tokens"
+    return lm
+
+
 def test_the_detectors_find_a_planted_circuit():
     scores = head_scores(induction_circuit(), torch.ones(VOCAB), torch.randint(VOCAB, (48,)))
-    roles = [role(scores, (layer, head)) for layer in range(2) for head in range(2)]
-    assert roles == ["previous-token", "duplicate", "induction", "dead"]
+    assert list(roles(scores).values()) == ["previous-token", "duplicate", "induction", "dead"]
     assert scores["induction"][1, 0] > 0.9
 
 
 def test_ablation_finds_the_heads_that_the_circuit_needs():
-    _, changes = ablations(
-        induction_circuit(), np.tile(np.random.default_rng(0).permutation(VOCAB), 2), None
-    )
+    twice = np.tile(np.random.default_rng(0).permutation(VOCAB), 2)
+    _, changes = measured_on(induction_circuit(), twice).ablate()
     assert changes[0, 0] > 1 and changes[1, 0] > 1
     assert abs(changes[0, 1]) < 0.1 and changes[1, 1] == 0
 
@@ -67,10 +75,10 @@ def test_ablation_finds_the_heads_that_the_circuit_needs():
 @torch.no_grad()
 def test_a_head_that_weighs_keys_alike_scores_the_printed_baseline():
     config = ModelConfig(attention="window", window=20)
-    gpt, counts, text = randomise(GPT(config)), torch.ones(256), torch.arange(99)
-    gpt.blocks[1].attention.query_key_value.weight[:16] = 0
-    scores = head_scores(gpt, counts, text)
-    for name, expected in uniform_scores(config, counts, text).items():
+    lm = measured_on(randomise(GPT(config)), range(99))
+    lm.model.blocks[1].attention.query_key_value.weight[:16] = 0
+    scores = lm.heads()
+    for name, expected in lm.uniform_scores().items():
         assert scores[name][1, 0].item() == pytest.approx(expected.item(), abs=1e-5)
 
 
@@ -90,13 +98,13 @@ def test_a_head_has_formed_once_it_stays_above_the_cut_off():
 
 
 def test_a_role_names_its_best_head(capsys):
-    gpt = induction_circuit()
-    scores = head_scores(gpt, torch.ones(VOCAB), torch.arange(VOCAB))
+    lm = measured_on(induction_circuit(), range(VOCAB))
+    scores = lm.heads()
     for name, head in {"previous-token": (0, 0), "induction": (1, 0), "1.1": (1, 1)}.items():
-        assert find_head(name, gpt.config, lambda: scores) == head
+        assert lm.find_head(name) == head
     assert f"takes 0.4: 1.0 ({scores['induction'][1, 0]:.2f})" in capsys.readouterr().err
     with pytest.raises(HeedError, match="0.0 to 1.1, or previous-token"):
-        find_head("clever", gpt.config, lambda: scores)
+        lm.find_head("clever")
 
 
 def test_a_network_with_other_layers_can_be_scored():
@@ -117,7 +125,7 @@ def test_a_network_with_other_layers_can_be_scored():
     gpt.blocks[0], gpt.blocks[1] = Wrapped(gpt.blocks[0]), Skip()
     scores = head_scores(gpt, *probes)
     assert all(torch.equal(scores[name][0], whole[name][0]) for name in whole)
-    assert role(scores, (1, 0)) == "dead"
+    assert roles(scores)[1, 0] == "dead"
 
 
 @pytest.mark.slow

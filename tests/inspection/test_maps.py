@@ -13,7 +13,7 @@ import inspection.report
 from heed import HeedError, attention
 from inspection.figures import heatmaps, link_bars
 from inspection.heads import watch
-from inspection.labels import Pieces
+from inspection.maps import Pieces
 from inspection.report import page_content
 from model.formula import causal_mask
 from tests.support import ARABIC, VARIANTS, random_lm
@@ -57,8 +57,9 @@ def test_words_sum_to_one_and_links_equal_their_cells():
 
 def test_words_match_without_vowel_marks_and_without_spaces():
     pieces = Pieces([character.encode() for character in f"{ARABIC} 你好世界"])
-    assert "".join(pieces.text[n] for n in pieces.find("متعبا")[0]) == " متعبًا"
-    assert "".join(pieces.text[n] for n in pieces.find("世界")[0]) == "世界"
+    words = pieces.words()
+    assert [words.labels(joined=False)[n] for n in words.find("متعبا")[0]] == ["متعبًا"]
+    assert [words.labels()[n] for n in words.find("世界")[0]] == ["世", "界"]
 
 
 @pytest.mark.parametrize(
@@ -77,11 +78,10 @@ def test_words_match_without_vowel_marks_and_without_spaces():
     ],
 )
 def test_words_end_at_unicodes_boundaries_and_each_can_be_found(words):
-    content = "".join(words).encode()
-    pieces = Pieces([bytes([byte]) for byte in content])
-    assert [word.decode() for word in pieces.words().pieces] == words
-    for word in filter(str.strip, words):
-        assert word in [bytes(content[n] for n in found).decode() for found in pieces.find(word)]
+    merged = Pieces([bytes([byte]) for byte in "".join(words).encode()]).words()
+    assert [word.decode() for word in merged.pieces] == words
+    for index, word in enumerate(words):
+        assert not word.strip() or range(index, index + 1) in merged.find(word)
 
 
 def test_a_link_finds_words_as_they_are_typed():
@@ -89,6 +89,7 @@ def test_a_link_finds_words_as_they_are_typed():
     assert pieces.link("ไทย", "میخواهم") == (range(13, 16), range(8))
     pieces = Pieces([b"a", b' "c', b"at", b'",', b" it", b" a"])  # tokens that hold two words
     assert pieces.link("it", "cat") == (range(4, 5), range(1, 3))
+    assert pieces.words().link("it", "cat") == (range(3, 4), range(1, 2))
     assert pieces.link("a", "a") == (range(5, 6), range(1))
     assert pieces.link("it", "it") == (range(4, 5), range(4, 5))
     with pytest.raises(HeedError, match="not a word"):
@@ -135,18 +136,23 @@ def test_surprise_and_predictions_are_those_of_the_logits():
     assert [p for _, p in maps.likeliest[3]] == pytest.approx(
         chances[3].topk(5)[0].tolist(), abs=1e-4
     )
-    words, animal = maps.words(), maps.pieces.find("animal")[0]
+    words, animal = maps.words(), range(3, 10)
     assert words.surprise[1].item() == pytest.approx(maps.surprise[list(animal)].sum().item())
     assert words.likeliest[1] == maps.likeliest[animal[-1]]
 
 
 @pytest.mark.slow
-def test_generation_goes_on_from_the_texts_own_tokens(lm):
-    ids = lm.encode(text := "The clas")
-    for _ in range(5):
-        ids.append(int(lm.logits(ids)[-1].argmax()))
-    pieces = [lm.tokenizer.token_bytes(token) for token in ids]
-    assert lm.attention(text, generate=5).pieces.pieces == pieces
+@pytest.mark.parametrize("text", ["The clas", "the cat likes the ", "The class", "a", ""])
+def test_generation_gives_the_text_that_greedy_sampling_gives(text, lm):
+    shown = lm.attention(text, generate=3).pieces.text
+    assert shown.endswith(text + lm.generate(text, tokens=3, temperature=0))
+
+
+def test_generation_may_fill_the_context_and_no_more():
+    lm = random_lm(context=8)
+    assert len(lm.attention("abc", generate=5).labels) == 8
+    with pytest.raises(HeedError, match="makes 9 tokens"):
+        lm.attention("abc", generate=6)
 
 
 def test_the_heatmap_is_labelled_and_mirrored_for_arabic():
@@ -197,7 +203,7 @@ def test_a_page_holds_as_many_snapshots_as_fit(lm, monkeypatch, capsys):
     for room in (1, 3, snapshots):
         monkeypatch.setattr(inspection.report, "PAGE_CELLS", room * cells)
         steps = [each["step"] for each in page_content(maps, None, None)["snapshots"]]
-        assert len(set(steps)) == room and lm.step in steps and steps == sorted(steps)
+        assert len(set(steps)) == room and lm.step in steps
         assert ("snapshots" in capsys.readouterr().err) == (room < snapshots)
 
 
@@ -264,7 +270,7 @@ def test_the_tables_give_surprise_and_only_the_best_links(run, lm, cli, monkeypa
     bits = f"{lm.attention(SENTENCE).surprise[1]:.2f}"
     for flags in ([], ["--head", "0.1"]):
         assert bits in cli("inspect", run, SENTENCE, *flags).out.splitlines()[3].split()
-    monkeypatch.setattr("inspection.tables.RANKED", 3)
+    monkeypatch.setattr("inspect_attention.RANKED", 3)
     out = cli("inspect", run, SENTENCE, "--link", "it", "animal").out
     assert out.count("\n") == 2 + 3 + 2 and "3 of 8" in out
 
@@ -283,7 +289,7 @@ def test_every_snapshot_takes_the_chosen_context_and_says_so_once(run, cli, tmp_
     printed = cli("inspect", run, text, "--context", 400, "--out", tmp_path / "a.html")
     assert printed.err.count("--context") == 1
     lm = heed.load(run, device="cpu", context=8)
-    first = page_content(lm.attention("a"), None, None)["snapshots"][0]
+    first = page_content(lm.attention("a"), None, None)["snapshots"][1]
     expected = heed.load(run, first["step"], device="cpu", context=8).heads()
     assert first["step"] != lm.step
     assert_close(torch.tensor(first["scores"]["entropy"]), expected["entropy"], atol=1e-3, rtol=0)

@@ -270,6 +270,18 @@ def test_the_cell_under_the_wheel_stays_and_the_readout_follows(page, text, x):
     assert page.cell() == shown
 
 
+def test_the_wheel_zooms_by_how_far_it_turned(page):
+    maps = random_lm(context=100).attention("abcdefghi " * 10)
+    turn = """const box = $("map").getBoundingClientRect();
+        const place = { clientX: box.x + box.width / 2, clientY: box.y + box.height / 2 };
+        for (const deltaY of %s) $("map").dispatchEvent(new WheelEvent("wheel", { deltaY, ...place }));
+        return view()[2];"""  # noqa: E501
+    for trackpad_or_mouse in ([-2] * 100, [-100] * 2, [-200]):
+        page.show(maps)
+        assert page.script(turn % trackpad_or_mouse) == 64
+    assert page.script(turn % ([0.5] * 200)) == 80
+
+
 def test_a_click_on_a_cell_scrolls_the_text_to_its_token(page):
     page.show(random_lm(context=1000, layers=1).attention("abcdefghi\n" * 100))
     page.point("#map", x=-50, y=180).click().perform()
@@ -280,7 +292,8 @@ def test_a_head_that_the_page_lacks_is_named_at_the_top(page, monkeypatch):
     monkeypatch.setattr(inspection.report, "PAGE_CELLS", 6)
     page.show(random_lm().attention("abc"), "#head=1.3", head=(0, 2))
     assert page.text("#notice").startswith("This page has no head 1.3, so it opened at head 0.2.")
-    assert "1 of 8 heads" in page.text("#notice") and page.all("#notice")[0].rect["y"] < 60
+    assert page.text("#notice").endswith("holds 1 of 8 heads.")  # it has no other snapshots
+    assert page.all("#notice")[0].rect["y"] < 60
     page.open(page.path.as_uri() + "#head=<img src=x>")
     assert "<img src=x>" in page.text("#notice") and not page.all("img")
     page.open(page.path.as_uri() + "#head=0.2")
@@ -293,6 +306,21 @@ def test_the_zoom_outlives_a_switch_to_words(page):
     assert page.script("return view()") == [4, 1, 5]
     page.click("#pieces")
     assert page.script("return view()") == [23, 4, 26]
+
+
+def test_the_chosen_cell_stays_in_view_on_a_switch_to_words(page):
+    text = "a b c d e f g h i j k " + "long" * 10  # the rows are one word, and the columns ten
+    page.show(random_lm(context=64).attention(text), "#cell=50,18&zoom=40,0,20")
+    for button, cell in (("#words", (11, 9)), ("#pieces", (50, 18))):
+        page.click(button)
+        top, left, size = page.script("return view()")
+        assert page.cell()[:2] == cell and "zoom=" in page.browser.current_url
+        assert cell[0] in range(top, top + size) and cell[1] in range(left, left + size)
+
+
+def test_a_link_of_the_command_is_picked_as_whole_words(page):
+    page.show(random_lm(context=64).attention(SENTENCE), link=("it", "the street"))
+    assert "".join(page.texts("#text .picked")) == " the street it"
 
 
 def test_a_drag_of_the_slider_is_one_entry_in_the_history(page, lm):
@@ -420,3 +448,13 @@ def test_a_notebooks_views_draw_once_they_have_room(page, hiding):
             assert page.script("return $('map').toDataURL()") == picture
             page.click("#words")
             assert page.text("#text") == text and page.text("nav [aria-pressed=true]") == "Words"
+
+
+def test_a_notebook_that_is_not_trusted_says_why_it_has_no_view(page):
+    view = random_lm().attention("a")._repr_html_()
+    page.path.write_bytes(f"<meta charset=utf-8><body>{view}".encode())
+    page.browser.get(page.path.as_uri())
+    assert not page.all("body")[0].text
+    # These are the elements that Jupyter removes.
+    page.script("document.querySelectorAll('style, iframe').forEach((node) => node.remove())")
+    assert "trusted notebook" in page.all("body")[0].text

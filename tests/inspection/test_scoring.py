@@ -10,7 +10,7 @@ from checkpoints.load import Checkpoint
 from configs.settings import Loading
 from data.tokenizer import BytePairs
 from heed import GPT, LanguageModel, ModelConfig
-from inspection.scoring import score, total_nats
+from inspection.scoring import total_nats
 from sampling.verify import randomise
 from tests.support import VARIANTS
 
@@ -25,11 +25,13 @@ def plain_loss(gpt, ids):
     return F.cross_entropy(gpt(ids[:, :-1]).mT, ids[:, 1:]).item()
 
 
-def test_eval_ablation_and_the_maps_score_a_subclasss_logits():
+def test_eval_ablation_and_the_maps_score_a_subclasss_logits(tmp_path):
     gpt, text = randomise(Capped(ModelConfig(vocab=257))), "The cat sat on the mat"
     lm = LanguageModel(Checkpoint(gpt, BytePairs.named("bytes")), Loading(device="cpu"))
     loss = pytest.approx(plain_loss(gpt, torch.tensor([lm.encode(text)])), rel=1e-5)
-    assert score(lm.model, np.array(lm.encode(text)), 1).loss == loss
+    (tmp_path / "text.txt").write_bytes(text.encode())
+    document = torch.tensor([[lm.tokenizer.end, *lm.encode(text)]])
+    assert lm.evaluate(tmp_path / "text.txt").loss == pytest.approx(plain_loss(gpt, document))
     assert lm.ablate(text)[0] == loss
     assert lm.attention(text).surprise[1:].mean().item() * math.log(2) == loss
 
