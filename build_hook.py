@@ -14,6 +14,7 @@ SCRIPTS = {
     "heed": "__init__",
     "train": "_train",
     "sample": "_sample",
+    "compare": "_compare",
     "language_model": "_language_model",
     "inspect_attention": "_inspect",
     "export": "_export",

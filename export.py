@@ -13,8 +13,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from tokenizers import Regex, pre_tokenizers, processors
 
 from checkpoints.huggingface import SETTINGS, STACKED, their_names, using_transformers
-from checkpoints.load import Checkpoint, open_model
-from checkpoints.run import weights
+from checkpoints.load import Checkpoint, open_model, weights
 from common.files import replacing, write
 from common.messages import HeedError, notice
 from data.tokenizer import END, PATTERN, SPELLING, Imported

@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from signal import SIGINT, raise_signal, signal
 from typing import TYPE_CHECKING, Any
 
-from checkpoints.compare import compare
 from common.flags import run_command
 from common.messages import HeedError, shell_command
 from common.options import Choices, Pathlike, as_list, checked
+from compare import compare
 from configs import commands
-from configs.resolve import Request
+from configs.commands import Command
 from configs.settings import Loading, Settings
 from model.config import ModelConfig
 from model.visibility import VARIANTS, Variant
@@ -76,13 +76,21 @@ def train(
     `logger` are Lightning's.
     """
     flags = checked(Settings, {"sources": as_list(sources) or None} | settings)
-    own = network, optimizer, as_list(callbacks), as_list(logger or None)
-    request = Request(flags, config, out, resume, *own)
+    command = Command(
+        flags,
+        commands.folder(out) if out else None,
+        config,
+        resume,
+        network=network,
+        optimizer=optimizer,
+        callbacks=as_list(callbacks),
+        loggers=as_list(logger or None),
+    )
     with uninterrupted():
         from train import TrainingModule
-        from training.command import train
+        from training.start import train
 
-    return load(train(TrainingModule, request), network=network, device=settings.get("device"))
+    return load(train(TrainingModule, command), network=network, device=settings.get("device"))
 
 
 def load(
@@ -110,7 +118,7 @@ def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
     """
     shape = checked(ModelConfig, shape)
     with uninterrupted():
-        from checkpoints.run import network_class
+        from checkpoints.load import network_class
         from sampling.verify import check_model, randomise
 
     # Long enough for the cache to evict, and for the blocked kernel to take several blocks.
@@ -130,15 +138,14 @@ def evaluate(
     print(json.dumps(vars(score)) if as_json else sentence)
 
 
-def train_from_shell(request: Request) -> None:
-    if request.prepare_only:  # which need not wait for Lightning
-        from training.prepare import tokenise_only
+def train_from_shell(command: Command) -> None:
+    if command.prepare_only:  # which need not wait for Lightning
+        from training.start import prepare_only
 
-        return print(tokenise_only(request.flags, request.config))
-    from train import TrainingModule
-    from training.command import main
+        return print(prepare_only(command))
+    from train import main
 
-    main(TrainingModule, request)
+    main(command)
 
 
 @shell_command()
@@ -161,7 +168,7 @@ def dispatch(argv: list[str]) -> None:
     elif name == "inspect":
         from inspect_attention import main as command
     elif name == "compare":
-        from checkpoints.compare import main as command
+        from compare import main as command
     elif name == "export":
         from export import main as command
     command(**arguments)

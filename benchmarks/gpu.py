@@ -56,7 +56,7 @@ def training(run: Path, tiny: bool) -> None:
         settings = {"steps": 2, "batch": 2, "model": TINY, "val_tokens": 64}
     with (
         patch.object(BytePairs, "named", return_value=gpt2_sized()),
-        patch("training.callbacks.SNAPSHOTS", []),  # saves of this size would use up the time
+        patch("training.recorder.SNAPSHOTS", []),  # saves of this size would use up the time
     ):
         heed.train(out=run, data_dir=run.parent, tokenizer="bytes", eval_every=50, **settings)
     summary = json.loads((run / "summary.json").read_bytes())

@@ -20,10 +20,11 @@ import heed
 from benchmarks.common import split, verdict
 from checkpoints.run import Run
 from common.options import checked
+from configs.commands import Command
 from configs.settings import Settings
 from data.batches import Rows, padded, spans
 from data.corpus import Corpus
-from training.prepare import tokenise_only
+from training.start import prepare_only
 
 # Its defaults are for 524,288 tokens a step, so the search starts from rates for small batches.
 START = {"matrix": 0.02, "adam": 0.25, "decay": 0.28, "batch": 16, "vocab": 2048}
@@ -44,7 +45,7 @@ def tensors(tokens: np.ndarray, rows: np.ndarray) -> tuple[torch.Tensor, torch.T
 
 def theirs(text: dict[str, Any], tokens: int, rates: dict[str, Any]) -> tuple[float, float]:
     """Seconds and bits per byte, under the schedules of its base_train.py."""
-    corpus = Corpus(tokenise_only(checked(Settings, text | {"vocab": rates["vocab"]}), None))
+    corpus = Corpus(prepare_only(Command(checked(Settings, text | {"vocab": rates["vocab"]}))))
     gpt = importlib.import_module("nanochat.gpt")
     torch.manual_seed(0)
     model = gpt.GPT(gpt.GPTConfig(128, corpus.tokenizer.size, 2, 2, 2, 96, "L"))
@@ -98,7 +99,7 @@ def main() -> None:
         for share in (0.8, 0.5, 0.33, 0.2):
             run, minutes = Run(Path(folder, str(share))), (share * seconds + 2.5) / 60
             heed.train(train, val=val, out=run.folder, minutes=minutes, precision=precision)
-            curve.append((run.metrics()[-1]["bits_per_byte"], (run.load_state() or {})["trained"]))
+            curve.append((run.metrics()[-1]["bits_per_byte"], run.load_state().trained))
             print(f"Heed: {curve[-1][1]:.1f} s, {curve[-1][0]:.3f}", flush=True)
     reached, spent_on = zip(*sorted(curve), strict=True)
     verdict(

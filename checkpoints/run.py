@@ -1,51 +1,70 @@
 """The run folder: all that a training run leaves behind. docs/runs.md describes the format."""
 
-import dataclasses
 import hashlib
+import itertools
 import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import safetensors.torch
 import torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch import Tensor
 
 from checkpoints.migrate import upgrade_optimizer
-from common.files import damage_named, replacing, write
-from common.messages import HeedError, listing
-from configs.settings import Settings, settings_from
-from configs.stored import Record, read_metrics, read_record, stored_choices, write_record
+from checkpoints.record import Record, read_metrics, read_record, write_record
+from common.files import PARTIAL, damage_named, is_run, replacing, write
+from common.machine import is_leader
+from common.messages import HeedError
+from configs.settings import Settings
 from data.corpus import Corpus, kept
 from data.tokenizer import Tokenizer, read_tokenizer
-from model.config import ModelConfig
-from model.gpt import GPT, evaluating
+
+LOCK = ".heed-lock"
+FIRST_FILES = ("config.yaml", "vocabulary.json", "text.safetensors", "metrics.jsonl", LOCK)
 
 
-@dataclasses.dataclass
+@dataclass(frozen=True)
+class State:
+    """state.pt: what training goes on from. The defaults are those of a new run."""
+
+    step: int = 0
+    seconds: float = 0.0  # counted over every command
+    trained: float = 0.0  # seconds, less start-up and compiling
+    timed_out: float | None = None  # the --minutes that have run out
+    model: dict = field(default_factory=dict)
+    optimizer: dict = field(default_factory=dict)
+    scaler: dict = field(default_factory=dict)
+    callbacks: dict = field(default_factory=dict)
+
+
+@dataclass
 class Run:
     folder: Path
-    network: type[GPT] | None = None
+    network: Any = None  # the user's subclass of GPT
 
     @property
     def record(self) -> Record:
-        return read_record(self.folder)
+        record = read_record(self.folder)
+        if not record.planned:
+            raise HeedError(f"{self.folder} has not started to train yet")
+        return record
 
     def settings(self) -> Settings:
-        if "corpus" not in (record := self.record):
-            raise HeedError(f"{self.folder} has not started to train yet")
-        with damage_named(self.folder / "config.yaml", KeyError, TypeError):
-            vocab = {"model.vocab": record["settings"]["model"]["vocab"]}
-            return settings_from(stored_choices(record) | vocab)
+        record = self.record
+        with damage_named(self.folder / "config.yaml", TypeError):
+            return record.settings
 
     def metrics(self) -> list[dict]:
         return read_metrics(self.folder)
 
     def corpus(self) -> Corpus | None:
-        record = self.record
-        return kept(record["settings"].get("data_dir"), record.get("tokens", ""))
+        return kept(self.settings().data_dir, self.record.tokens)
 
     def counts(self) -> Tensor:
         """How often each token occurs in the training text."""
@@ -54,12 +73,12 @@ class Run:
     def tokenizer(self) -> Tokenizer:
         path = self.folder / "vocabulary.json"
         tokenizer = read_tokenizer(path)
-        found = digest(path.read_bytes())
-        if found != self.record.get("vocabulary", found) or tokenizer.size != len(self.counts()):
+        foreign = self.record.vocabulary not in ("", digest(path.read_bytes()))
+        if foreign or tokenizer.size != len(self.counts()):
             raise HeedError(f"{path} is not this run's vocabulary; restore it from a copy")
         return tokenizer
 
-    def begin(self, settings: Settings, corpus: Corpus, step: int, record: Record) -> None:
+    def begin(self, record: Record, corpus: Corpus, step: int) -> None:
         """Get ready to train from `step`. config.yaml goes last, and marks the run as planned."""
         vocabulary = corpus.tokenizer.serialise()
         counts = torch.from_numpy(corpus.counts)
@@ -68,10 +87,7 @@ class Run:
         # What was logged after `step` is about to happen again.
         earlier = [line for line in self.metrics() if line["step"] <= step] if step else []
         write(self.folder / "metrics.jsonl", b"".join(map(json_line, earlier)))
-        record["held_out_tokens"] = len(corpus.val) - 1
-        record["vocabulary"] = digest(vocabulary)
-        record["settings"] = dataclasses.asdict(settings)
-        write_record(self.folder, record)
+        write_record(self.folder, replace(record, vocabulary=digest(vocabulary)))
 
     def log(self, line: dict) -> None:
         with (self.folder / "metrics.jsonl").open("ab") as file:
@@ -99,23 +115,25 @@ class Run:
             raise HeedError(f"{self.folder} has no step {step}; --step takes best, last, {steps}")
         return self.weights_path(names[int(step)])
 
-    def save_weights(self, names: list[str], model: GPT, **metadata: Any) -> None:
-        tensors = {name: x.detach().cpu().contiguous() for name, x in weights(model).items()}
-        tensors["probe"] = probe(model)
+    def save_weights(self, names: list[str], tensors: dict[str, Tensor], **metadata: Any) -> None:
+        tensors = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
         (self.folder / "weights").mkdir(exist_ok=True)
         content = safetensors.torch.save(tensors, {"heed": json.dumps(metadata)})
         for name in names:
             write(self.weights_path(name), content)
 
-    def save_state(self, state: dict) -> None:
+    def keep_snapshot(self, step: int) -> None:
+        write(self.weights_path(f"step-{step:06d}"), self.find("last").read_bytes())
+
+    def save_state(self, state: State) -> None:
         with replacing(self.folder / "state.pt") as file:
             try:
-                torch.save(state, file)
+                torch.save(vars(state), file)
             except RuntimeError as error:  # torch hides a full disk behind its own error
                 raise error.__context__ or error from None
 
-    def load_state(self) -> dict:
-        """What a resume starts from. Empty if the run was stopped before its first save."""
+    def load_state(self) -> State:
+        """That of a new run, if this one was stopped before its first save."""
         path = self.folder / "state.pt"
         if not path.exists():
             if any(metadata["step"] > 1 for metadata in self.checkpoints().values()):
@@ -123,14 +141,59 @@ class Run:
                     f"cannot resume {self.folder}: its state.pt is gone; to train its weights "
                     f"further, start a new run with --init {self.folder}"
                 )
-            return {}
-        with damage_named(path, UnpicklingError, RuntimeError, EOFError, LookupError, ValueError):
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        upgrade_optimizer(state["optimizer"], self.record)
+            return State()
+        with damage_named(path, Exception):  # torch has no one error for a file that it refuses
+            state = State(**torch.load(path, map_location="cpu", weights_only=True))
+        record = self.record
+        if record.adam_betas and not record.optimizer:
+            upgrade_optimizer(state.optimizer, record.adam_betas, record.settings.lr)
         return state
 
 
-def digest(content: bytes) -> str:
+@contextmanager
+def claim(out: Path | None, resume: bool, source: str = "demo", *_: str) -> Iterator[Path]:
+    """Take a folder to train in: never one that holds something else, never one in use."""
+    if not is_leader():  # only rank 0 writes
+        yield out or Path()
+        return
+    made = not (out and out.exists())
+    folder = out or new_folder(source)
+    fresh = not is_run(folder)
+    others = [path for path in folder.glob("*") if not path.name.endswith((LOCK, PARTIAL))]
+    if folder.is_file() or (fresh and others):
+        raise HeedError(f"{folder} holds something other than a run; choose another --out")
+    try:
+        with FileLock(folder / LOCK, timeout=0):  # the system frees it if this process is killed
+            if not resume and is_run(folder) and read_record(folder).planned:
+                raise HeedError(f"{folder} holds a run; add --resume, or choose another --out")
+            for partial in folder.rglob(f"*{PARTIAL}"):  # of a command that was killed
+                partial.unlink()
+            yield folder
+    except Timeout:
+        raise HeedError(f"another command is training {folder}; choose another --out") from None
+    except Exception:
+        if fresh and not (folder / "state.pt").exists():  # the corrected command finds it free
+            shutil.rmtree(folder / "weights", ignore_errors=True)
+            for name in FIRST_FILES:
+                (folder / name).unlink(missing_ok=True)
+            if made and not any(folder.iterdir()):
+                folder.rmdir()
+        raise
+
+
+def new_folder(source: str) -> Path:
+    """Reserve runs/NAME, or else runs/NAME-2, and so on."""
+    name = "".join(filter(str.isalnum, Path(source.removeprefix("hf:")).stem)) or "run"
+    folder = Path("runs", name)
+    for number in itertools.count(2):
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+        folder = Path("runs", f"{name}-{number}")
+    return folder
+
+
+def digest(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()[:24]
 
 
@@ -147,61 +210,3 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def read_metadata(path: Path) -> dict:
     with damage_named(path, SafetensorError, KeyError, TypeError), safe_open(path, "pt") as file:
         return json.loads(file.metadata()["heed"])
-
-
-def weights(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers; a shared one, such as a tied head, under its first name only."""
-    first: dict[Tensor, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        first.setdefault(tensor, name)
-    return {name: tensor for tensor, name in first.items()}
-
-
-def network_class(network: Any) -> type[GPT]:
-    if network and not (isinstance(network, type) and issubclass(network, GPT)):
-        raise HeedError("network= takes a subclass of heed.GPT: the class itself")
-    return network or GPT
-
-
-def skeleton(config: ModelConfig, network: type[GPT] | None = None) -> GPT:
-    """A model whose parameters have shapes but no memory. Its buffers are real."""
-
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):
-        return network_class(network)(config)
-
-
-def assemble(
-    config: ModelConfig, tensors: dict[str, Tensor], origin: object, network: Any = None
-) -> GPT:
-    """A model in fp32 around the given weights."""
-    model = skeleton(config, network)
-    places = model.state_dict(keep_vars=True)
-    wanted = weights(model)
-    wrong = sorted(tensors.keys() - places.keys())
-    wrong += [
-        name for name in wanted if name not in tensors or tensors[name].shape != wanted[name].shape
-    ]
-    if wrong:
-        raise HeedError(
-            f"{origin} does not fit the model at {listing(wrong, 3)}; "
-            "its settings or the model's code have been edited"
-        )
-    loaded = {place: tensors[name].to(place.dtype) for name, place in wanted.items()}
-    loaded |= {weight: nn.Parameter(loaded[weight]) for weight in model.parameters()}
-    # By every name, so that shared weights stay shared.
-    model.load_state_dict({name: loaded[place] for name, place in places.items()}, assign=True)
-    return model.eval()
-
-
-def probe(model: GPT) -> Tensor:
-    """A few logits for a fixed input: a fingerprint of what the code does with the weights."""
-    positions = torch.arange(min(model.config.context, 256), device=model.device)
-    matmul = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    with evaluating(model):
-        logits = model(positions[None] * 37 % model.config.vocab)[0, :, :128].float().cpu()
-    torch.set_float32_matmul_precision(matmul)
-    return torch.cat([logits[:32], logits[32::16]])

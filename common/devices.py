@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import torch
 
-from common.machine import Hardware, cores
+from common.machine import Hardware, cores, launcher
 from common.messages import HeedError, notice_once
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,6 +19,7 @@ DATA_CENTRE_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
 APPLE_M1_FLOPS = 2.6e12  # torch does not tell an Apple GPU's size, so assume the smallest
 # FLOP/s that a small model sustains on two cores.
 TWO_CORES = {"bf16": 290e9, "AVX512": 160e9, "other": 80e9}
+H100 = Hardware("cuda", "H100", 989e12, 80e9, bf16=True, compiler=True)
 INSTALL = "install the build that fits it, from https://pytorch.org/get-started/locally"
 
 
@@ -38,6 +39,13 @@ def pick_device(name: str, small: bool = False) -> torch.device:
     if kind != gpu or index not in indices:
         raise HeedError(f"--device {name} is not available: {fault or 'try auto or cpu'}")
     return torch.device(name.rstrip(":"))
+
+
+def check_cards(device: torch.device, ranks: int) -> None:
+    cards = torch.cuda.device_count() if str(device) == "cuda" else 1
+    one_each = launcher().name == "srun" and cards == 1  # each task sees only its own
+    if ranks > cards and device.type != "cpu" and not one_each:
+        raise HeedError(f"each rank needs a GPU of its own; give --devices {cards} or fewer")
 
 
 def find_gpu() -> tuple[str | None, str | None]:

@@ -48,6 +48,10 @@ def flatten(nested: Mapping) -> Choices:
     return flat
 
 
+def without(choices: Choices, names: set[str]) -> Choices:
+    return {name: value for name, value in choices.items() if name not in names}
+
+
 def as_list(*values: Any) -> list:
     """One flat list, from any mix of items and lists. Paths become strings."""
     items = []

@@ -1,17 +1,38 @@
 """Each command's flags, read without torch: help and mistakes are answered at once."""
 
 import re
+import time
 from argparse import SUPPRESS
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from common.flags import Parser
 from common.messages import HeedError
-from common.options import Choices
-from configs.resolve import Request
+from common.options import Choices, Pathlike
 from configs.settings import Inspecting, Loading, Reading, Sampling, Settings
 
 RUN = "a run folder, a Hugging Face folder or hf:NAME"
 SOURCE = "a file, folder, glob or hf:NAME"
+SEVERAL: dict = {"nargs": "+", "action": "append", "metavar": "SOURCE"}
 ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command to train, as it came from the shell or from Python."""
+
+    flags: Choices
+    out: Path | None = None
+    config: Pathlike | None = None
+    resume: bool = False
+    prepare_only: bool = False
+    network: Any = None
+    optimizer: Any = None
+    callbacks: Sequence = ()
+    loggers: Sequence = ()
+    began: float = field(default_factory=lambda: time.monotonic())
 
 
 def refuse_together(flags: Choices, first: str, *others: str) -> None:
@@ -24,12 +45,21 @@ def refuse_together(flags: Choices, first: str, *others: str) -> None:
 def train_flags(argv: list[str]) -> Choices:
     parser = Parser("train", "[SOURCE...]", "Train a GPT on your text. What is not set is planned.")
     parser.add("sources", SOURCE, nargs="*", default=SUPPRESS)
-    parser.add("--out", "the run folder (default: a new one in runs/)")
+    parser.add("--out", "the run folder (default: a new one in runs/)", type=folder)
     parser.add("--config", "a preset, YAML file or run, with settings that flags override")
     parser.switch("--resume", "go on from the last save in --out")
     parser.switch("--prepare-only", "tokenise, and stop")
+    # The shell turns a pattern into several words, and none of them may be trained on.
+    parser.add("--val", "held-out text (default: passages of the sources)", **SEVERAL)
     flags = parser.read(argv, settings=Settings)
-    return {"request": Request(flags.pop("settings"), **flags)}
+    settings = flags.pop("settings")
+    if "sources" not in settings and len(settings.get("val", ())) > max(1, argv.count("--val")):
+        raise HeedError("--val takes all the files after it; put the sources before it")
+    return {"command": Command(settings, **flags)}
+
+
+def folder(name: Pathlike) -> Path:
+    return Path(name).expanduser()
 
 
 def sample_flags(argv: list[str]) -> Choices:

@@ -1,6 +1,7 @@
 """Every setting, with its type, limits and help. The flags are generated from these classes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from common.messages import HeedError
@@ -9,6 +10,8 @@ from model.config import ModelConfig
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 MAX_SEED = 2**32 - 1
+PRESETS = Path(__file__).parent
+BOOKKEEPING = {"wandb", "save_every", "eval_every", "data_dir"}  # no bearing on what is learned
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Settings(Compute, TextOptions):
     lr: float = option(PLANNED, "Muon's rate, near 0.03 (not Adam's 6e-4); others follow", 1e-12)
     weight_decay: float = option(PLANNED, "Muon's weight decay; AdamW's scales with it", 0)
     bpe_dropout: float = option(PLANNED, "share of training tokens that are split in two", 0, 1)
-    aids: bool = option(True, "use the bigram start and the sampled softmax")
+    aids: bool = option(True, "let the plan use the bigram start, sampled softmax and drill")
     echo: float = option(0.0, "share of rows that go on with the copying drill", 0, 1)
     copying: bool = option(PLANNED, "start with a copying drill, and tie the embeddings")
     eval_every: int = option(PLANNED, "steps between validations", 1)

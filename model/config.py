@@ -10,6 +10,12 @@ from model.visibility import VARIANTS, Variant
 WIDE = 256  # from this width up, the feed-forward layer is as large as Llama's
 
 
+def usual_feed_forward(width: int) -> int:
+    if width < WIDE:
+        return 2 * width
+    return 32 * round(width / 12)  # Llama's 8/3 of the width, in steps of 32
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     """A size left at None follows from the others."""
@@ -51,14 +57,11 @@ class ModelConfig:
                 "change one, or set --model.key_dim"
             )
         key_dim = self.key_dim or self.width // self.heads
-        feed_forward = 2 * self.width
-        if self.width >= WIDE:
-            feed_forward = 32 * round(self.width / 12)  # Llama's 8/3 of the width, in steps of 32
         defaults = self.variant.settings(self.context) | {
             "kv_heads": self.heads,
             "key_dim": key_dim,
             "value_dim": key_dim,
-            "feed_forward": feed_forward,
+            "feed_forward": usual_feed_forward(self.width),
         }
         for name, value in defaults.items():
             if getattr(self, name) is None:

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from common.devices import H100
 from export import matches
 from heed import GPT, ModelConfig
-from training.prepare import H100
 
 _setup_privateuseone_for_python_backend("card")
 CARD, aten = torch.device("card", 0), torch.ops.aten

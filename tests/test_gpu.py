@@ -44,7 +44,7 @@ def test_the_fast_path_equals_the_formula_in_32_and_16_bits(seed, device):
 def test_fp16_with_the_scaler_learns_verifies_and_loads_on_a_cpu(variant, fp16, book, tmp_path):
     lm = heed.train(book, out=tmp_path, **fp16, aids=False, model=VARIANTS[variant])
     assert lm.model.device.type == fp16["device"] and logged(tmp_path, "val_loss")[24] < 5
-    assert Run(tmp_path).load_state()["scaler"]["scale"] > 1
+    assert Run(tmp_path).load_state().scaler["scale"] > 1
     assert len(lm.generate(["a", "The class"], tokens=80, verify=True, ignore_end=True)) == 2
     ids = lm.encode("The class")
     assert_close(heed.load(tmp_path, device="cpu").logits(ids), lm.logits(ids), atol=0.5, rtol=0)
@@ -58,7 +58,7 @@ def test_a_stopped_fp16_run_resumes_with_its_scaler(fp16, book, tmp_path, monkey
         heed.train(book, out=tmp_path / "parts", **fp16, micro_batch=4)
     heed.train(out=tmp_path / "parts", resume=True)
     whole, parts = (Run(tmp_path / name) for name in ("whole", "parts"))
-    assert parts.load_state()["scaler"] == whole.load_state()["scaler"]
+    assert parts.load_state().scaler == whole.load_state().scaler
     assert parts.metrics()[-1]["val_loss"] == pytest.approx(whole.metrics()[-1]["val_loss"], 0.01)
 
 

@@ -47,9 +47,11 @@ class Drill:
         self, rows: Rows, step: int, progress: float, generator: np.random.Generator
     ) -> tuple[Rows, bool]:
         """The batch with the drill's rows in it, and whether it is all drill."""
+        if not self.settings.copying:
+            return rows, False
         inputs, targets = rows
         count, length = inputs.shape
-        under_way = self.settings.copying and progress < MOST_OF_A_RUN
+        under_way = progress < MOST_OF_A_RUN
         if under_way and step < SHORT_STEPS:
             length = min(SHORT_WINDOW, length)
             return self.repeats(inputs.size // length, length, generator), True
@@ -57,8 +59,8 @@ class Drill:
         if under_way and step < MIXED_STEPS:
             share = max(share, MIXED_SHARE)
         if share:
-            chosen = generator.random(count) < share
-            inputs[chosen], targets[chosen] = self.repeats(chosen.sum(), length, generator)
+            chosen = np.flatnonzero(generator.random(count) < share)
+            inputs[chosen], targets[chosen] = self.repeats(len(chosen), length, generator)
         return rows, False
 
     def repeats(self, count: int, length: int, generator: np.random.Generator) -> Rows:

@@ -1,86 +1,142 @@
-"""All that the training step works with, and how a model, an optimizer and a score come from it."""
+"""All that the training step works with: from a `Start` to a model, an optimizer and a score."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
-from lightning import Trainer
 from torch.optim import Optimizer
 
-from checkpoints.run import Run, assemble
+from checkpoints.load import assemble, probe, skeleton, weights
+from checkpoints.record import Record
+from checkpoints.run import Run, State
 from common.devices import DTYPES
+from common.machine import Hardware
 from common.messages import HeedError
+from configs.commands import Command
 from configs.settings import Settings
-from configs.stored import Record
 from data.corpus import Corpus
 from inspection.scoring import total_nats
 from model.gpt import GPT
+from sampling.verify import randomise
 from training import drill
-from training.aids import start_from_bigrams
+from training.aids import BIGRAM_START, aids_for, start_from_bigrams
 from training.optimizer import MuonAdamW
 from training.schedule import Schedule
+from tuning.training import TrainingHead, has_plain_head
+
+PROBED = 8  # logits at each of as many positions, by which `compare` knows a network
 
 
-@dataclass
-class Job:
-    run: Run
-    settings: Settings
+@dataclass(frozen=True)
+class Start:
+    """Nothing that comes after this asks how the run began."""
+
+    record: Record  # with the settings
     corpus: Corpus
-    schedule: Schedule
-    state: dict  # the first weights of a fine-tune, or all that a resumed run has saved
     device: torch.device
-    record: Record  # for config.yaml
-    optimizer: Callable | None  # the user's own
+    hardware: Hardware
+    state: State  # the step, and whatever exists already: weights, the optimizer's state
+
+
+class Job:
+    def __init__(self, start: Start, run: Run, command: Command) -> None:
+        self.run = run
+        self.command = command
+        self.corpus = start.corpus
+        self.device = start.device
+        self.hardware = start.hardware
+        self.state = start.state
+        settings = start.record.settings
+        specimen = fixed_model(settings, run.network)
+        logits = probe(specimen)[-PROBED:, :PROBED].nan_to_num(0, 0, 0)
+        self.plain_head = has_plain_head(specimen)
+        self.record = replace(
+            start.record,
+            **own_parts(command),
+            parameters=sum(weight.numel() for weight in specimen.parameters()),
+            aids=aids_for(type(specimen), settings, self.device, self.plain_head),
+            probe=logits.sum(1).double().round(decimals=5).tolist(),
+        )
+        self.schedule = Schedule(settings, self.state, command.began, self.record.parameters)
+
+    def __deepcopy__(self, _: dict) -> Self:
+        """A callback that copies the module, to average its weights, must not copy the corpus."""
+        return self
 
     @property
-    def opening(self) -> int | None:
-        """With --lines, the token before each item."""
-        return self.corpus.tokenizer.opening if self.settings.lines else None
+    def settings(self) -> Settings:
+        return self.record.settings
 
     def first_model(self) -> GPT:
         """On the CPU, so that a seed gives the same first weights for every device."""
-        if "model" in self.state:
-            saved = self.state.pop("model")
-            return assemble(self.settings.model, saved, self.run.folder, self.run.network).train()
-        torch.default_generator.manual_seed(self.settings.seed)
-        model = (self.run.network or GPT)(self.settings.model)
-        if "bigram start" in self.record["aids"]:
-            start_from_bigrams(model, self.corpus)
-        if self.settings.copying:
-            drill.prepare_embedding(model)
+        config = self.settings.model
+        if self.state.model:
+            model = assemble(config, self.state.model, self.run.folder, self.run.network).train()
+        else:
+            torch.default_generator.manual_seed(self.settings.seed)
+            model = (self.run.network or GPT)(config)
+            if BIGRAM_START in self.record.aids:
+                start_from_bigrams(model, self.corpus)
+            if self.settings.copying:
+                drill.prepare_embedding(model)
+        if self.plain_head:
+            model.head.__class__ = TrainingHead
         return model
 
     def make_optimizer(self, model: GPT) -> Optimizer:
-        optimizer = self.optimizer(model) if self.optimizer else MuonAdamW(model, self.settings)
+        own = self.command.optimizer
+        optimizer: Any = own(model) if own else MuonAdamW(model, self.settings)
         groups = getattr(optimizer, "param_groups", [])
         if set(model.parameters()).isdisjoint(w for group in groups for w in group["params"]):
             raise HeedError("optimizer= must optimize the weights of the model that it is given")
-        if "optimizer" in self.state:
-            optimizer.load_state_dict(self.state.pop("optimizer"))
+        if self.state.optimizer:
+            optimizer.load_state_dict(self.state.optimizer)
         for group in optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
         # A fused optimizer would unscale fp16's gradients itself, but Lightning's wrapper keeps
         # the scale from it. So the scaler does that first.
-        optimizer._step_supports_amp_scaling = False  # type: ignore[union-attr]
+        optimizer._step_supports_amp_scaling = False
         return optimizer
 
     def make_scaler(self) -> torch.GradScaler:
         scaler = torch.GradScaler(self.device.type, enabled=self.settings.precision == "fp16")
-        if self.state.get("scaler"):
-            scaler.load_state_dict(self.state["scaler"])
+        if self.state.scaler:
+            scaler.load_state_dict(self.state.scaler)
         return scaler
+
+    def seed_dropout(self, rank: int) -> None:
+        """By the place in the run, so that a resumed run drops out the same units."""
+        seed = hash((self.settings.seed, self.schedule.step, rank))
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
 
     def autocast(self) -> torch.autocast:
         precision = self.settings.precision
         return torch.autocast(self.device.type, DTYPES[precision], enabled=precision != "fp32")
 
-    def held_out_score(self, model: GPT, trainer: Trainer) -> dict[str, float]:
-        """Each device scores a share of the text."""
+    def held_out_score(self, model: GPT, strategy: Any) -> dict[str, float]:
+        """Each device scores a share of the text. `strategy` is Lightning's."""
         tokens, size = self.corpus.held_out(self.settings.val_tokens)
-        share = slice(trainer.global_rank, None, trainer.world_size)
+        share = slice(strategy.global_rank, None, self.settings.ranks)
         with self.autocast():
-            nats = total_nats(model, tokens, opening=self.opening, share=share)
+            nats = total_nats(model, tokens, opening=self.corpus.opening, share=share)
         part = torch.tensor(nats, device=model.device)
-        nats = float(trainer.strategy.reduce(part, reduce_op="sum"))
+        nats = float(strategy.reduce(part, reduce_op="sum"))
         return {"val_loss": nats / (len(tokens) - 1), "bits_per_byte": nats / size / math.log(2)}
+
+
+def own_parts(command: Command) -> dict:
+    """A run stores the names of what the caller has brought, never the code."""
+    network = None if command.network in (None, GPT) else command.network.__name__
+    return {"network": network, "optimizer": command.optimizer and "custom"}
+
+
+def fixed_model(settings: Settings, network: type[GPT] | None) -> GPT:
+    """The network with the same random weights whatever the seed, to see what it computes."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)  # for its buffers
+        shapes = weights(skeleton(settings.model, network))
+        tensors = {name: torch.empty(x.shape) if x.is_meta else x for name, x in shapes.items()}
+        return randomise(assemble(settings.model, tensors, "the network", network))

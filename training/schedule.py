@@ -1,8 +1,8 @@
-"""How far a run has come, by steps or by the clock, and the learning rate that follows."""
+"""How far a run has come, by steps or by the clock; the learning rate that follows; its end."""
 
 import time
 
-from common.messages import HeedError
+from checkpoints.run import State
 from configs.settings import Settings
 
 DECAY = 0.95  # the share of the run over which the rate falls to zero
@@ -12,28 +12,18 @@ CLOSING_PARAMETERS = 1e7  # each this many add a second
 
 
 class Schedule:
-    def __init__(self, settings: Settings, saved: dict, began: float, parameters: int) -> None:
+    def __init__(self, settings: Settings, state: State, began: float, parameters: int) -> None:
         self.settings = settings
-        self.step: int = saved.get("step", 0)
-        self.trained = saved.get("trained", 0.0)  # seconds, less start-up and compiling
-        self.seconds = saved.get("seconds", 0.0)  # at the last step, counted over every command
+        self.step = state.step
+        self.trained = state.trained
+        self.seconds = state.seconds  # at the last step
         self.origin = began - self.seconds
         self.closing = CLOSING_SECONDS + parameters / CLOSING_PARAMETERS
         self.warm = False  # a command's first step warms up or compiles
         self.signal = 0  # the one that stops the run
         # A clock that ran out stays so, unless the run is given another budget.
-        timed_out = settings.minutes and saved.get("timed_out") == settings.minutes
+        timed_out = settings.minutes and state.timed_out == settings.minutes
         self.progress = 1.0 if timed_out else self.measure()
-
-    def refuse_spent(self, before: dict) -> None:
-        """A resumed run's new budget counts from its very start. `before` holds its old one."""
-        for name, spent in {"steps": self.step - 1, "minutes": self.seconds / 60}.items():
-            budget = getattr(self.settings, name)
-            if budget not in (None, before.get(name)) and budget <= spent:
-                raise HeedError(
-                    f"this run is at step {self.step} after {self.seconds / 60:.1f} minutes, "
-                    f"and --{name} counts all of it; give more to extend it"
-                )
 
     def now(self) -> float:
         return time.monotonic() - self.origin
@@ -71,7 +61,7 @@ class Schedule:
         """As a share of the first learning rate."""
         return min(1.0, max(0.0, 1 - self.progress) / DECAY)
 
-    def state(self) -> dict:
-        timed_out = self.done and self.step < self.settings.steps and self.settings.minutes
-        clock = {"trained": self.trained, "seconds": self.now(), "timed_out": timed_out}
-        return clock | {"step": self.step}
+    def state(self) -> State:
+        timed_out = self.done and self.step < self.settings.steps
+        minutes = self.settings.minutes if timed_out else None
+        return State(self.step, self.now(), self.trained, minutes)

@@ -9,19 +9,95 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import Callback, ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import environments
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.nn.parallel import DistributedDataParallel
 
+from checkpoints.load import network_class
 from common.flags import out_of_memory
 from common.machine import is_leader, launcher
 from common.messages import HeedError, command_line, notice
-from training.callbacks import Clock, Recorder
+from common.options import Choices
+from configs.commands import Command
 from training.job import Job
+from training.recorder import Clock, Recorder
+from training.results import announce, check_login, conclude, tracking
 
 LAUNCHED = threading.Event()
+
+
+def run_job(module: type, job: Job) -> None:
+    """`module` is train.py's TrainingModule, whose `training_step` the Trainer calls."""
+    if is_leader():
+        job.run.begin(job.record, job.corpus, job.state.step)
+        announce(job)
+    with tracking(job) as wandb:
+        fit(module, job, [*job.command.loggers, *wandb])
+        conclude(job, wandb)
+
+
+def fit(module: type, job: Job, loggers: list) -> None:
+    """Train until the budget is spent. A signal saves, then raises; only rank 0 returns."""
+    callbacks = job.command.callbacks
+    with ExitStack() as restore:
+        hush(restore)
+        cards = []  # starting any other card would cost memory, or fail with an old driver
+        if job.device.type == "cuda":
+            before = torch.get_float32_matmul_precision()
+            restore.callback(torch.set_float32_matmul_precision, before)
+            torch.set_float32_matmul_precision("high")  # TF32
+            if job.settings.ranks == 1:
+                cards.append(job.device.index or 0)
+        restore.enter_context(torch.random.fork_rng(cards))
+        trainer = Trainer(
+            accelerator=job.device.type,
+            strategy=strategy_for(job),
+            plugins=ENVIRONMENTS[launcher().name](),
+            num_nodes=job.settings.nodes,
+            callbacks=[Clock(restore), *callbacks, Recorder(restore)],
+            logger=loggers,
+            max_epochs=-1,  # one endless epoch, which the Clock ends
+            check_val_every_n_epoch=None,
+            val_check_interval=1,  # after any step at which the Recorder allows it
+            num_sanity_val_steps=0,
+            inference_mode=False,
+            enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
+            enable_model_summary=False,
+        )
+        run_trainer(trainer, module(job))
+    if trainer.world_size > 1:
+        torch.distributed.destroy_process_group()
+    if not is_leader():
+        raise SystemExit(0)
+    if number := job.schedule.signal:
+        again = command_line("train", "--resume", "--out", job.run.folder)
+        notice(f"stopped and saved; go on with: {again}")
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def run_trainer(trainer: Trainer, module: Any) -> None:
+    try:
+        trainer.fit(module)
+    except SIGTERMException:  # before the first step; Lightning would exit with 0
+        raise SystemExit(128 + signal.SIGTERM) from None
+    except SystemExit as ending:  # likewise for Ctrl-C, which it then ignores for good
+        if not isinstance(ending.__context__, KeyboardInterrupt):
+            raise
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        raise KeyboardInterrupt from None
+    except HeedError:  # every rank has it, and rank 0 reports it
+        if is_leader():
+            raise
+    except (MemoryError, RuntimeError) as error:
+        if not out_of_memory(error):
+            raise
+        raise HeedError(
+            "out of memory; repeat the command with --resume and a --micro-batch below "
+            f"{module.job.settings.micro_batch}, or start a smaller model"
+        ) from None
 
 
 class Srun(environments.SLURMEnvironment):
@@ -39,9 +115,10 @@ class DataParallel(DDPStrategy):
     def setup_distributed(self) -> None:
         """Rank 0 has read the run, and its plan holds whatever another node's hardware suggests."""
         super().setup_distributed()
-        job = vars(self.lightning_module)["job"]
-        for name in "settings", "schedule", "state", "record":
-            setattr(job, name, self.broadcast(getattr(job, name)))
+        module: Any = self.lightning_module
+        job = module.job
+        job.record, job.state, job.schedule = self.broadcast((job.record, job.state, job.schedule))
+        module.build(job)
         tokens = job.corpus.folder.name, job.corpus.tokenizer.digest
         if not self.reduce_boolean_decision(self.broadcast(tokens) == tokens):
             raise HeedError("the nodes prepared different tokens; give them the same sources")
@@ -76,64 +153,17 @@ def hush(restore: ExitStack) -> None:
         logger.setLevel(logging.ERROR)
 
 
-def fit(module: Any, callbacks: list, loggers: list) -> None:
-    """Train until the budget is spent. A signal saves, then raises; only rank 0 returns."""
-    job = module.job
-    with ExitStack() as restore:
-        hush(restore)
-        cards = []  # starting any other card would cost memory, or fail with an old driver
-        if job.device.type == "cuda":
-            before = torch.get_float32_matmul_precision()
-            restore.callback(torch.set_float32_matmul_precision, before)
-            torch.set_float32_matmul_precision("high")  # TF32
-            if job.settings.ranks == 1:
-                cards.append(job.device.index or 0)
-        restore.enter_context(torch.random.fork_rng(cards))
-        trainer = Trainer(
-            accelerator=job.device.type,
-            strategy=strategy_for(job),
-            plugins=ENVIRONMENTS[launcher().name](),
-            num_nodes=job.settings.nodes,
-            # The Recorder goes last, to see if another callback stops the run.
-            callbacks=[Clock(restore), *callbacks, Recorder(restore)],
-            logger=loggers,
-            max_epochs=-1,  # one endless epoch, which the Clock ends
-            check_val_every_n_epoch=None,
-            val_check_interval=1,  # after any step at which the Recorder allows it
-            num_sanity_val_steps=0,
-            inference_mode=False,
-            enable_checkpointing=any(isinstance(each, Checkpoint) for each in callbacks),
-            enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
-            enable_model_summary=False,
-        )
-        run_trainer(trainer, module)
-    if trainer.world_size > 1:
-        torch.distributed.destroy_process_group()
-    if not is_leader():
-        raise SystemExit(0)
-    if number := job.schedule.signal:
-        again = command_line("train", "--resume", "--out", job.run.folder)
-        notice(f"stopped and saved; go on with: {again}")
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-
-
-def run_trainer(trainer: Trainer, module: Any) -> None:
-    try:
-        trainer.fit(module)
-    except SIGTERMException:  # before the first step; Lightning would exit with 0
-        raise SystemExit(128 + signal.SIGTERM) from None
-    except SystemExit as ending:  # likewise for Ctrl-C, which it then ignores for good
-        if not isinstance(ending.__context__, KeyboardInterrupt):
-            raise
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        raise KeyboardInterrupt from None
-    except HeedError:  # every rank has it, and rank 0 reports it
-        if is_leader():
-            raise
-    except (MemoryError, RuntimeError) as error:
-        if not out_of_memory(error):
-            raise
-        raise HeedError(
-            "out of memory; repeat the command with --resume and a --micro-batch below "
-            f"{module.job.settings.micro_batch}, or start a smaller model"
-        ) from None
+def check_parts(command: Command, chosen: Choices) -> None:
+    """What the caller has brought, before any work."""
+    network_class(command.network)
+    if not all(isinstance(item, Callback) for item in command.callbacks):
+        raise HeedError("callbacks= takes instances of Lightning's Callback")
+    if not all(isinstance(item, Logger) for item in command.loggers):
+        raise HeedError("logger= takes instances of Lightning's Logger")
+    if optimizer := command.optimizer:
+        if isinstance(optimizer, type) or not callable(optimizer):
+            raise HeedError("optimizer= takes a function: lambda model: AdamW(model.parameters())")
+        if command.flags.keys() & {"lr", "weight_decay"}:
+            raise HeedError("lr and weight_decay are Muon's; give your optimizer its own")
+    if chosen.get("wandb") and is_leader():
+        check_login()

@@ -73,8 +73,8 @@ def test_a_truncated_file_is_named(copy, name):
 
 def test_a_newer_format_is_refused(copy):
     config = copy / "config.yaml"
-    config.write_bytes(config.read_bytes().replace(b"heed_format: 3", b"heed_format: 4"))
-    with pytest.raises(HeedError, match="format 4.* upgrade"):
+    config.write_bytes(config.read_bytes().replace(b"heed_format: 4", b"heed_format: 5"))
+    with pytest.raises(HeedError, match="format 5.* upgrade"):
         heed.load(copy)
 
 

@@ -1,12 +1,12 @@
 import pytest
 
-from checkpoints.run import skeleton
+from checkpoints.load import skeleton
+from common.devices import H100
 from common.machine import Hardware
 from common.options import flatten
-from configs.cost import step_seconds
-from configs.plan import Text, plan, vocabulary
-from configs.stored import PRESETS, read_config
-from training.prepare import H100
+from configs.plan import Text, plan, replays, run_seconds, vocabulary
+from configs.settings import PRESETS
+from training.choices import read_config
 
 CPU = Hardware(bf16=True)
 BOOK = Text(10**6, 2048, 300_000, 15_000)
@@ -14,6 +14,10 @@ CODE = Text(4 * 10**6, 8192, 10**6, 30_000, repetition=0.2)
 LARGE = Text(10**9, 8192, 250_000_000, 10**5)
 CADENCE = {"eval_every", "micro_batch"}
 REGULARISATION = {"weight_decay", "bpe_dropout", "model.dropout"}
+
+
+def seconds(settings, hardware):
+    return run_seconds(settings, settings.batch * settings.model.context, hardware)
 
 
 def differences(one, other, text):
@@ -83,6 +87,47 @@ def test_text_that_repeats_gets_the_drill_and_tied_embeddings():
     assert differences({}, {"aids": False}, CODE) == {"aids", "copying", "model.tied"}
 
 
+def test_prose_that_repeats_a_little_gets_no_drill_and_a_wide_model_needs_none():
+    assert not plan({}, CPU, BOOK._replace(repetition=0.07), {}).copying
+    assert plan({}, CPU, CODE._replace(repetition=0.125), {}).copying
+    wide = plan({}, H100, CODE, {})
+    assert wide.model.tied and wide.model.qk_norm and not wide.copying
+
+
+def test_a_gpu_reads_a_book_in_large_replayed_steps_and_does_not_overfit():
+    """Tiny Shakespeare, whose whole command took 24 s on an H100."""
+    text = Text(1_003_854, 1024, 410_000, 48_000)
+    settings = plan({}, H100, text, {})
+    tokens = settings.batch * settings.model.context
+    assert tokens == 16_384 and settings.steps * tokens / text.tokens == pytest.approx(40, abs=1)
+    assert replays(settings, tokens, H100) and not settings.compile
+    assert seconds(settings, H100) == pytest.approx(24, rel=0.2)
+    for flag in {"micro_batch": 32}, {"devices": 2}, {"steps": 50}:
+        assert not replays(plan(flag, H100, text, {}), tokens, H100)
+
+
+def test_a_long_novel_gets_a_larger_model_on_a_gpu_than_in_a_cpus_half_hour():
+    novel = Text(3 * 10**6, 2048, 900_000, 50_000)
+    assert plan({}, H100, novel, {}).model.width == 384
+    assert plan({"minutes": 30}, CPU, novel, {}).model.width == 256
+
+
+def test_compiling_is_planned_where_it_ends_the_run_sooner():
+    for steps in 100, 1000, 3000, 30_000:
+        eager, compiled, planned = (
+            seconds(plan({"steps": steps} | flag, H100, LARGE, {}), H100)
+            for flag in ({"compile": False}, {"compile": True}, {})
+        )
+        assert planned < 1.05 * min(eager, compiled)
+    assert not plan({"steps": 10**6}, H100, BOOK, {}).compile  # a small step is replayed instead
+
+
+def test_under_the_clock_a_small_model_is_regularised_for_the_epochs_that_it_will_take():
+    flags = {"model.layers": 1, "model.width": 32}
+    usual, small = (plan({"minutes": 1} | more, CPU, BOOK, {}) for more in ({}, flags))
+    assert small.bpe_dropout > usual.bpe_dropout
+
+
 def test_precision_follows_the_hardware():
     machines = [Hardware(), CPU, H100, H100._replace(bf16=False), Hardware("mps")]
     found = [plan({}, machine, BOOK, {}).precision for machine in machines]
@@ -94,8 +139,7 @@ def test_precision_follows_the_hardware():
 def test_a_gpu_run_with_no_budget_plans_half_an_hour_at_most(flops, size):
     card = H100._replace(flops=flops)
     settings = plan({}, card, Text(size, 8192, size // 4, 10**5), {})
-    step = step_seconds(settings.model, settings.batch * settings.model.context, card)
-    assert (1500 if size == 10**11 else 0) < settings.steps * step < 1900
+    assert (1500 if size == 10**11 else 0) < seconds(settings, card) < 1900
     assert settings.compile == (size > 10**6) and settings.model.key_dim % 8 == 0
 
 

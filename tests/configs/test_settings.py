@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import heed
-from configs.commands import sample_flags
-from configs.resolve import Request
+from configs.commands import Command, sample_flags
 from configs.settings import ModelConfig
-from configs.stored import read_config
 from heed import HeedError
+from training.choices import read_config, wanted_by
 
 
 @pytest.mark.parametrize(
@@ -50,8 +49,8 @@ def test_flags_override_a_file(tmp_path):
     file.write_bytes(
         "\ufefflr: 6e-4\r\nsteps: 5\r\nmodel: {layers: 3, attention: window, window: 8}".encode()
     )
-    request = Request({"minutes": 1.0, "model.attention": "linear"}, file)
-    assert request.choices == {
+    command = Command({"minutes": 1.0, "model.attention": "linear"}, config=file)
+    assert wanted_by(command).chosen == {
         "lr": 6e-4,
         "minutes": 1.0,
         "model.layers": 3,

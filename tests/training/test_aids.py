@@ -87,8 +87,14 @@ def test_the_drill_scores_only_repeats_for_any_variant_or_network(own, book, tmp
 
 @pytest.mark.slow
 def test_echo_repeats_its_share_of_the_rows(book, tmp_path):
-    heed.train(book, out=tmp_path, callbacks=(keep := Keep()), echo=0.25, **TINY | {"batch": 16})
-    rows = torch.cat([inputs for inputs, _ in keep.batches])
+    heed.train(
+        book,
+        out=tmp_path,
+        callbacks=(keep := Keep()),
+        echo=0.25,
+        **TINY | {"batch": 16, "copying": None, "steps": 400},
+    )
+    rows = torch.cat([inputs for inputs, _ in keep.batches[-12:]])
     echoes = sum(any(torch.equal(row[n:], row[:-n]) for n in range(8, 45)) for row in rows)
     assert echoes / len(rows) == pytest.approx(0.25, abs=0.08)
 
@@ -106,4 +112,4 @@ def test_lines_learn_a_task_and_a_fine_tune_inherits_them(tmp_path):
     )
     tuned = heed.train(text, out=tmp_path / "b", init=tmp_path / "a", steps=2)
     assert tuned.run.settings().lines
-    assert tuned.run.record["held_out"] == lm.run.record["held_out"]
+    assert tuned.run.record.held_out == lm.run.record.held_out

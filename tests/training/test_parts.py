@@ -3,19 +3,20 @@
 import csv
 import json
 import math
+import signal
 
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 import heed
 from checkpoints.run import Run
 from heed import HeedError
-from tests.support import TINY, logged, same_weights
+from tests.support import TINY, logged, same_weights, stop_at
 
 pytestmark = pytest.mark.slow
 
@@ -57,7 +58,7 @@ def test_buffers_and_frozen_and_unused_parameters_are_kept_and_counted(book, tmp
     first = heed.load(tmp_path, step=0, network=Extended).model.state_dict()
     same = {name for name, x in last.state_dict().items() if torch.equal(x, first[name])}
     assert same == {"bias", "blocks.0.unused.weight", "blocks.1.feed_forward.up.weight"}
-    assert torch.equal(last.bias, Run(tmp_path).load_state()["model"]["bias"])
+    assert torch.equal(last.bias, Run(tmp_path).load_state().model["bias"])
 
     for refused in (
         lambda: heed.load(tmp_path),
@@ -158,5 +159,73 @@ def test_a_callback_gets_torchs_own_functions_and_second_derivatives(book, tmp_p
     heed.train(book, out=tmp_path, callbacks=Probe(), **TINY | {"steps": 2})
     assert found[0] is F.linear
     plain = heed.GPT(Run(tmp_path).settings().model)
-    plain.load_state_dict(Run(tmp_path).load_state()["model"])
+    plain.load_state_dict(Run(tmp_path).load_state().model)
     torch.testing.assert_close(found[1], curvature(plain), rtol=1e-3, atol=1e-4)
+
+
+class Passing(heed.GPT):
+    def initialise(self):
+        super().initialise()
+
+    def forward(self, *arguments, **options):
+        return super().forward(*arguments, **options)
+
+
+def test_a_subclass_that_changes_nothing_learns_what_the_plain_model_does(book, tmp_path, capsys):
+    for network in Passing, None:
+        heed.train(
+            book, out=tmp_path / str(bool(network)), network=network, **TINY | {"vocab": 2100}
+        )
+        assert "aids:  bigram start; sampled softmax\n" in capsys.readouterr().err
+    assert same_weights(tmp_path / "True", tmp_path / "False")
+
+
+def test_averaged_weights_are_scored_saved_and_resumed(book, tmp_path, monkeypatch):
+    settings = TINY | {"steps": 20, "eval_every": 5, "val": tmp_path / "val.txt"}
+    settings["val"].write_text("A cat may look at a class, and call it a function.", "utf-8")
+    heed.train(book, out=tmp_path / "plain", **settings)
+    lm = heed.train(
+        book, out=tmp_path / "whole", callbacks=EMAWeightAveraging(decay=0.8), **settings
+    )
+    scores = logged(tmp_path / "whole", "bits_per_byte")
+    assert lm.evaluate(settings["val"]).bits_per_byte == pytest.approx(min(scores.values()))
+    assert scores[20] != logged(tmp_path / "plain", "bits_per_byte")[20]
+    assert logged(tmp_path / "whole", "loss") == logged(tmp_path / "plain", "loss")
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_at(patch, 10, signal.SIGINT)
+        heed.train(
+            book, out=tmp_path / "parts", callbacks=EMAWeightAveraging(decay=0.8), **settings
+        )
+    heed.train(out=tmp_path / "parts", resume=True, callbacks=EMAWeightAveraging(decay=0.8))
+    assert same_weights(tmp_path / "whole", tmp_path / "parts")
+
+
+class Counter(Callback):
+    def __init__(self):
+        self.steps = []
+
+    def setup(self, trainer, module, stage):
+        self.width = module.model.config.width
+
+    def on_train_batch_end(self, trainer, *_):
+        self.steps.append(trainer.global_step)
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def test_a_callbacks_state_comes_back_unless_it_would_need_pickle(book, tmp_path, capsys):
+    class Pickled(Counter):
+        def state_dict(self):
+            return {"steps": self.steps, "path": tmp_path}
+
+    heed.train(book, out=tmp_path, callbacks=[Counter(), Pickled()], **TINY)
+    assert capsys.readouterr().err.count("Pickled will not resume") == 1
+    plain, pickled = Counter(), Pickled()
+    heed.train(out=tmp_path, resume=True, steps=14, callbacks=[plain, pickled])
+    assert plain.steps == list(range(1, 15)) and pickled.steps == [13, 14] and plain.width == 32
+    assert torch.load(tmp_path / "state.pt", weights_only=True)["step"] == 14

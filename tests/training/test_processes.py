@@ -22,7 +22,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and POSIX
 
 
 def wait_for_step(process, run, step):
-    while not (run / "state.pt").exists() or Run(run).load_state()["step"] < step:
+    while not (run / "state.pt").exists() or Run(run).load_state().step < step:
         assert process.poll() is None, finish(process).stderr
         time.sleep(0.02)
 
@@ -157,6 +157,13 @@ def test_a_diverged_run_shows_as_failed_in_wandb(book, tmp_path, monkeypatch):
         wandb.teardown()
     (log,) = tmp_path.glob("wandb/offline-run-*/logs/debug.log")
     assert "exitcode: 1" in log.read_text("utf-8")
+
+
+def test_a_name_that_wandb_refuses_gets_one_line_and_leaves_nothing(book, tmp_path):
+    env = os.environ | {"WANDB_MODE": "offline", "WANDB_PROJECT": "a/b"}
+    result = finish(start("train", book, "--out", tmp_path / "run", "--wandb", env=env))
+    assert result.returncode == 1 and "a/b" in result.stderr
+    assert result.stderr.count("\n") == 1 and not list(tmp_path.iterdir())
 
 
 def test_wandb_without_a_login_says_what_to_do(book, tmp_path):

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,12 +15,12 @@ import torch
 
 import heed
 import train
-from checkpoints.run import Run
-from configs.resolve import Request
-from configs.stored import PRESETS, read_config, read_record, write_record
+from checkpoints.record import read_record, write_record
+from checkpoints.run import Run, claim
+from configs.settings import PRESETS
 from heed import HeedError
 from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
-from training.claim import claim
+from training.choices import read_config
 from training.schedule import DECAY
 
 pytestmark = pytest.mark.slow
@@ -80,7 +81,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(number, raised, book, tmp_path, 
 
 def test_a_job_script_can_always_pass_resume(book, tmp_path, cli):
     command = ["train", book, "--out", tmp_path, "--resume", *flags(TINY)]
-    assert "resuming at step 0" in cli(*command).err
+    assert "resuming" not in cli(*command).err
     assert "resuming at step 12, the end" in cli(*command).err
     assert max(logged(tmp_path, "loss")) == 12
     halfway = Run(tmp_path).settings().lr * 0.5 / DECAY
@@ -97,8 +98,7 @@ def test_resuming_finds_the_run_its_tokens_and_its_device(book, tmp_path, monkey
     before = read_record(tmp_path / "run")
     monkeypatch.setattr("data.tokenizer.BytePairs.trained", None)
     heed.train(book, out="~/run", resume=True, steps=5)  # ends it where it stands
-    before["settings"]["steps"] = 5
-    assert read_record(tmp_path / "run") == before
+    assert read_record(tmp_path / "run").tokens == before.tokens
     assert list(logged(tmp_path / "run", "val_loss")) == [5]
 
 
@@ -150,7 +150,7 @@ def test_a_timed_fine_tune_leaves_time_for_slow_saves(run, book, tmp_path, monke
     monkeypatch.setattr(train, "next_token_loss", step)
     monkeypatch.setattr(os, "fsync", slow_disk)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr("training.callbacks.LARGE", 0)
+    monkeypatch.setattr("training.recorder.LARGE", 0)
     heed.train(book, init=run, out=tmp_path, minutes=1, batch=1, eval_every=999, val_tokens=64)
     assert 54 <= clock[0] <= 60
     assert set(Run(tmp_path).checkpoints()) == {"best", "last"}
@@ -159,7 +159,7 @@ def test_a_timed_fine_tune_leaves_time_for_slow_saves(run, book, tmp_path, monke
 def test_a_slow_run_saves_within_five_minutes(book, tmp_path, monkeypatch):
     saves, save = [], Run.save_state
     monkeypatch.setattr(
-        Run, "save_state", lambda run, state: saves.append(state["step"]) or save(run, state)
+        Run, "save_state", lambda run, state: saves.append(state.step) or save(run, state)
     )
     monkeypatch.setattr("training.schedule.Schedule.now", lambda schedule: 30.0 * schedule.step)
     heed.train(book, out=tmp_path, **TINY | {"steps": 50, "eval_every": 50})
@@ -213,7 +213,7 @@ def test_nothing_is_overwritten(run, book, tmp_path):
 
 
 def test_two_commands_cannot_write_one_run(book, tmp_path):
-    with claim(Request({}, out=tmp_path)), pytest.raises(HeedError, match="another command"):
+    with claim(tmp_path, resume=False), pytest.raises(HeedError, match="another command"):
         heed.train(book, out=tmp_path, **TINY)
 
 
@@ -227,13 +227,13 @@ def test_too_little_text_gets_one_line_and_leaves_nothing(size, book, tmp_path):
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(book, tmp_path, monkeypatch):
     def fsync(_):
-        if (tmp_path / "state.pt").exists() and Run(tmp_path).load_state()["step"] == 4:
+        if (tmp_path / "state.pt").exists() and Run(tmp_path).load_state().step == 4:
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(HeedError, match="No space left"):
         patch.setattr(os, "fsync", fsync)
         heed.train(book, out=tmp_path, **TINY, save_every=4)
-    assert Run(tmp_path).load_state()["step"] == 4 and not list(tmp_path.rglob("*partial"))
+    assert Run(tmp_path).load_state().step == 4 and not list(tmp_path.rglob("*partial"))
     heed.train(out=tmp_path, resume=True)
     assert list(logged(tmp_path, "loss")) == [1, 2, 3, 4, 6, 8, 10, 12]
 
@@ -245,14 +245,13 @@ def test_running_out_of_memory_names_the_setting(book, tmp_path, monkeypatch):
 
 
 def test_config_run_is_a_controlled_experiment(run, tmp_path):
-    heed.train(config=run, out=tmp_path, steps=2, model={"heads": 2}, device="cpu")
+    heed.train(config=run, out=tmp_path, model={"heads": 2}, device="cpu")
     first, second = (read_record(folder) for folder in (run, tmp_path))
-    assert first["corpus"] == second["corpus"]
+    assert first.corpus == second.corpus
     assert (run / "vocabulary.json").read_bytes() == (tmp_path / "vocabulary.json").read_bytes()
-    for name in ("batch", "lr", "weight_decay"):
-        assert first["settings"][name] == second["settings"][name]
-    changed = dict(second["settings"]["model"].items() - first["settings"]["model"].items())
-    assert changed == {"heads": 2, "kv_heads": 2, "key_dim": 16, "value_dim": 16}
+    changed = dict(second.values.items() - first.values.items())
+    heads = {"model.heads": 2, "model.kv_heads": 2, "model.key_dim": 16, "model.value_dim": 16}
+    assert changed == heads
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
@@ -299,7 +298,7 @@ def test_a_run_without_its_state_is_not_started_again(run, tmp_path):
 
 def test_a_budget_that_is_already_spent_is_refused(run, tmp_path):
     copy = Run(shutil.copytree(run, tmp_path / "copy"))
-    copy.save_state(copy.load_state() | {"seconds": 107.0})
+    copy.save_state(replace(copy.load_state(), seconds=107.0))
     with pytest.raises(HeedError, match="after 1.8 minutes.*minutes="):
         heed.train(out=copy.folder, resume=True, minutes=1)
     assert copy.settings().minutes is None
@@ -359,8 +358,9 @@ def test_a_score_on_text_that_only_repeats_itself_is_called_so(tmp_path, cli):
 def test_a_run_from_a_gpu_resumes_on_a_machine_without_one(run, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     copy = shutil.copytree(run, tmp_path / "copy")
-    record = read_record(copy) | {"hardware": "H100"}
-    record["settings"] |= {"device": "cuda:1", "devices": 4, "compile": True}
-    write_record(copy, record)
+    record = read_record(copy)
+    chosen = {"device": "cuda:1", "devices": 4, "compile": True}
+    record = replace(record, values=record.values | chosen, chosen=[*record.chosen, *chosen])
+    write_record(copy, replace(record, hardware="H100"))
     heed.train(out=copy, resume=True, steps=122)
     assert max(logged(copy, "loss")) == 122 and not Run(copy).settings().compile

@@ -9,8 +9,9 @@ import sys
 import pytest
 
 import heed
+from checkpoints.record import Record, write_record
+from common.options import flatten
 from configs.settings import settings_from
-from configs.stored import write_record
 from heed import HeedError
 from tests.support import ROOT
 
@@ -29,7 +30,7 @@ def fake(tmp_path):
         )
         entries = {"corpus": held_out, "held_out": held_out, "parameters": 5000}
         entries |= {"held_out_tokens": settings.val_tokens, "step_tokens": 4 * 128} | (record or {})
-        write_record(folder, entries | {"settings": dataclasses.asdict(settings)})
+        write_record(folder, Record(flatten(dataclasses.asdict(settings)), **entries))
         nats_per_bit = size * math.log(2) / entries.get("held_out_tokens", settings.val_tokens)
         lines = [{"step": 0, "seconds": 7}] + [
             {
@@ -64,6 +65,18 @@ def test_seeds_become_one_row_with_mean_and_spread(fake, cli):
     assert "2.167 ± 0.208" in cli("compare", *runs).out.splitlines()[2]
 
 
+def test_a_small_spread_gets_enough_digits(fake, cli):
+    runs = fake("a", 2.1230), fake("b", 2.1234, seed=1)
+    assert "2.12320 ± 0.00028" in cli("compare", *runs).out
+
+
+def test_a_run_of_a_variant_that_this_process_lacks_is_compared(fake, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(heed.VARIANTS, "mine", heed.Variant())
+        runs = fake("a", 2, **{"model.attention": "mine"}), fake("b", 3)
+    assert heed.compare(runs)[0]["settings"] == {"model.attention": "mine"}
+
+
 def test_runs_are_averaged_only_if_finished_and_of_different_seeds(fake):
     runs = [fake("a", 2), fake("edited", 3), fake("stopped", 4, at=10, seed=1)]
     rows = heed.compare(*runs, runs[0])
@@ -94,7 +107,7 @@ def test_scores_of_different_texts_are_never_ranked_together(fake, cli):
 
 @pytest.mark.slow
 def test_real_runs_of_all_formats_agree_with_their_summaries(run):
-    runs = [run, ROOT / "tests/format-1/run", ROOT / "tests/format-2/run"]
+    runs = [run, *sorted(ROOT.glob("tests/format-*/run"))]
     for folder, row in zip(runs, heed.compare(runs), strict=True):
         summary = json.loads((folder / "summary.json").read_bytes())
         assert row["finished"]
@@ -105,7 +118,7 @@ def test_real_runs_of_all_formats_agree_with_their_summaries(run):
 @pytest.mark.slow
 def test_runs_with_no_score_come_last(fake, tmp_path, cli):
     (tmp_path / "waiting").mkdir()
-    write_record(tmp_path / "waiting", {"settings": {"model.width": 32}})
+    write_record(tmp_path / "waiting", Record({"model.width": 32}))
     runs = [tmp_path / "waiting", fake("new", 0, at=0), fake("a", 2)]
     (fake("planned", 0, at=0) / "metrics.jsonl").unlink()
     assert heed.compare(tmp_path / "planned")[0]["tokens"] == 0

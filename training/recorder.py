@@ -3,19 +3,23 @@
 `module` is train.py's TrainingModule.
 """
 
+import io
 import math
 import signal
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from torch.utils._pytree import tree_map_only
 
-from common.messages import HeedError, notice, progress_bar
-from configs.stored import scored_on
+from checkpoints.load import probe, weights
+from common.messages import HeedError, notice, notice_once, progress_bar
 from inspection.heads import head_scores, rounded
 
 LOG_EVERY = 10  # steps; reading a loss makes the host wait for the GPU
@@ -48,14 +52,6 @@ class Clock(Callback):
                 if number != signal.SIGTERM:  # Lightning puts that one back itself
                     self.cleanup.callback(signal.signal, number, previous)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any) -> None:
-        module.model.head.candidates = batch.candidates
-        # Seeded by its place in the run, so that a resumed run drops out the same units.
-        seed = hash((module.job.settings.seed, module.job.schedule.step, trainer.global_rank))
-        torch.default_generator.manual_seed(seed)
-        if module.device.type != "cpu":
-            torch.get_device_module(module.device).manual_seed(seed)
-
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         schedule = module.job.schedule
         schedule.advance()
@@ -63,13 +59,17 @@ class Clock(Callback):
         if trainer.world_size > 1:  # any rank's signal, and rank 0's clock
             received = torch.tensor(self.received, device=module.device)
             schedule.signal = int(trainer.strategy.reduce(received, reduce_op="max"))
-            vars(schedule).update(trainer.strategy.broadcast(vars(schedule)))
+            clock = schedule.progress, schedule.seconds
+            schedule.progress, schedule.seconds = trainer.strategy.broadcast(clock)
         if schedule.done or schedule.signal:
             trainer.should_stop = True
 
 
-class Recorder(Callback):
-    """Decides when to validate, and writes the metrics, the weights and the state for a resume."""
+class Recorder(Checkpoint):
+    """Decides when to validate, and writes the metrics, the weights and the state for a resume.
+
+    Lightning calls a `Checkpoint` after other callbacks, so this sees what those have done.
+    """
 
     def __init__(self, cleanup: ExitStack) -> None:
         self.advance_bar = cleanup.enter_context(progress_bar("training", 1.0))
@@ -77,18 +77,29 @@ class Recorder(Callback):
         self.status = ""
         self.losses: list[torch.Tensor] = []
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        """Lightning's count of steps and the user's callbacks go on from the saved state too."""
         self.trainer = trainer
         self.module = module
         self.job = job = module.job
-        self.schedule = schedule = job.schedule
+        self.schedule = job.schedule
+        steps = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+        steps.total.completed = job.state.step
+        for callback in job.command.callbacks:
+            if checkpoint := job.state.callbacks.get(callback.state_key):
+                callback.on_load_checkpoint(trainer, module, checkpoint)
+                callback.load_state_dict(checkpoint["own"])
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        job = self.job
+        schedule = self.schedule
         best = job.run.checkpoints().get("best", {})
         self.best = trainer.strategy.broadcast(best.get("bits_per_byte", math.inf))
         self.restart_timers()
-        # A fine-tune's first weights compete for `best`; a run cut short may have no score yet.
-        fine_tune_begins = job.settings.init and not schedule.step
-        if self.best == math.inf and (fine_tune_begins or schedule.done):
-            score = job.held_out_score(module.model, trainer)
+        # First weights that were given compete for `best`; a run cut short may have no score yet.
+        given = job.state.model and not schedule.step
+        if self.best == math.inf and (given or schedule.done):
+            score = job.held_out_score(module.model, trainer.strategy)
             began = time.monotonic()
             self.save(score)
             schedule.closing = max(schedule.closing, CLOSING_SAVES * (time.monotonic() - began))
@@ -105,7 +116,7 @@ class Recorder(Callback):
         return self.schedule.done or (self.trainer.should_stop and not self.schedule.signal)
 
     def snapshot_due(self) -> bool:
-        if self.job.settings.init and self.job.record["parameters"] > LARGE:
+        if self.job.settings.init and self.job.record.parameters > LARGE:
             return False
         passed = any(self.saved_progress < share <= self.schedule.progress for share in SNAPSHOTS)
         return passed or self.ending() or not self.schedule.step
@@ -125,8 +136,12 @@ class Recorder(Callback):
         self.advance_bar(schedule.progress - self.shown, f"step {schedule.step:,}  {self.status}")
         self.shown = schedule.progress
 
+    def on_validation_batch_end(self, trainer: Trainer, module: Any, score: Any, *_: Any) -> None:
+        """A callback that averages weights has put them in for now: these are what was scored."""
+        self.save_weights(score)
+
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        self.save(module.score)
+        self.save_state()
 
     def log_loss(self) -> None:
         step = self.schedule.step
@@ -139,7 +154,7 @@ class Recorder(Callback):
         values = {
             "loss": sum(losses) / len(losses),
             "lr": float(self.trainer.optimizers[0].param_groups[0]["lr"]),
-            "tokens_per_second": len(losses) * self.job.record["step_tokens"] / seconds,
+            "tokens_per_second": len(losses) * self.job.record.step_tokens / seconds,
         }
         speed = values["tokens_per_second"]
         self.status = f"loss {values['loss']:.3f}  {speed:,.0f} tokens/s"
@@ -155,23 +170,24 @@ class Recorder(Callback):
             logger.log_metrics(numbers, step)
 
     def save(self, score: dict) -> None:
+        """The state goes last: a crash before it only means that some steps are taken again."""
+        self.save_weights(score)
+        self.save_state()
+
+    def save_weights(self, score: dict) -> None:
         step = self.schedule.step
         size = torch.nn.utils.get_total_norm(self.module.parameters()).item()
         require(math.isfinite(size + sum(score.values())), step)
         names = ["last"] if step or not score else []  # at step 0, `best` is enough
         if score:
             bits = score["bits_per_byte"]
-            notice(f"step {step:,}: {bits:.3f} bits per byte on {scored_on(self.job.record)}")
+            notice(f"step {step:,}: {bits:.3f} bits per byte on {self.job.record.scored_on}")
             if bits < self.best:
                 self.best = bits
                 names.append("best")
-        if self.snapshot_due():
-            names.append(f"step-{step:06d}")
-        self.on_rank_zero(self.write, names, score)
-        self.restart_timers()
+        self.on_rank_zero(self.write_weights, names, score)
 
-    def write(self, names: list[str], score: dict) -> None:
-        """The state goes last: a crash before it only means that some steps are taken again."""
+    def write_weights(self, names: list[str], score: dict) -> None:
         job = self.job
         model = self.module.model
         if score or self.snapshot_due():
@@ -179,13 +195,36 @@ class Recorder(Callback):
             heads = head_scores(model, torch.from_numpy(job.corpus.counts), text)
             best = {f"heads/{role}": heads[role].max().item() for role in heads}
             self.publish(score | {"heads": rounded(heads)}, score | best)
-        job.run.save_weights(names, model, step=self.schedule.step, **score)
+        tensors = weights(model) | {"probe": probe(model)}
+        job.run.save_weights(names, tensors, step=self.schedule.step, **score)
+
+    def save_state(self) -> None:
+        if self.snapshot_due():  # only now is it known whether a callback has ended the run
+            self.on_rank_zero(self.job.run.keep_snapshot, self.schedule.step)
         if self.schedule.step:
-            state = self.schedule.state()
-            state["model"] = model.state_dict()
-            state["optimizer"] = self.trainer.optimizers[0].state_dict()
-            state["scaler"] = self.module.scaler.state_dict()
-            job.run.save_state(state)
+            callbacks = self.job.command.callbacks
+            state = replace(
+                self.schedule.state(),
+                model=self.module.model.state_dict(),
+                optimizer=self.trainer.optimizers[0].state_dict(),
+                scaler=self.module.scaler.state_dict(),
+                callbacks={each.state_key: self.kept_by(each) for each in callbacks},
+            )
+            self.on_rank_zero(self.job.run.save_state, state)
+        self.restart_timers()
+
+    def kept_by(self, callback: Callback) -> dict | None:
+        """What it would put into Lightning's checkpoint, if a file of plain values can hold it."""
+        checkpoint = {"global_step": self.schedule.step, "epoch": 0, "own": callback.state_dict()}
+        checkpoint["state_dict"] = self.module.state_dict()
+        callback.on_save_checkpoint(self.trainer, self.module, checkpoint)
+        try:
+            torch.save(tree_map_only(torch.Tensor, id, checkpoint), file := io.BytesIO())
+            torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        except Exception:  # pickle has many ways to fail
+            notice_once(f"{callback.state_key} will not resume: only tensors and plain values do")
+            return None
+        return checkpoint
 
     def on_rank_zero(self, action: Callable, *arguments: Any) -> None:
         """If it fails, as on a full disk, every rank stops with it."""

@@ -7,18 +7,20 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from checkpoints.record import Record, read_metrics, read_record
 from common.files import is_run, replacing
 from common.messages import HeedError, notice, printable
-from common.options import as_list, flatten
-from configs.resolve import BOOKKEEPING, without
-from configs.stored import read_metrics, read_record, scored_on
+from common.options import as_list, without
+from configs.settings import BOOKKEEPING
 
 Row = dict[str, Any]
 # These have no bearing on what is learned.
-IGNORED = BOOKKEEPING | {"val_tokens", "micro_batch", "device"}
+IGNORED = BOOKKEEPING | {"seed", "val_tokens", "micro_batch", "device"}
+ROUNDING = 1e-4  # the share by which a probe may differ from one CPU to another
+DECIMALS = 3  # at least
 
 
-def read_row(folder: Path) -> Row:
+def read_row(folder: Path, codes: dict[str, list]) -> Row:
     """The row that this run would have alone. `held_out` identifies the text that it scored."""
     record = read_record(folder)
     path = folder / "summary.json"
@@ -28,29 +30,52 @@ def read_row(folder: Path) -> Row:
     held_out = None
     for line in metrics:
         point = {
-            "tokens": round(line["step"] * record.get("step_tokens", 0)),
+            "tokens": round(line["step"] * record.step_tokens),
             # Time counts from step 0: only the first run on a text pays for tokenising it.
             "seconds": line["seconds"] - metrics[0]["seconds"],
         }
         if bits := line.get("bits_per_byte"):
             curve.append(point | {"bits_per_byte": bits})
             # Two vocabularies score one text in different numbers of tokens, so count its bytes.
-            tokens = min(record["settings"]["val_tokens"], record["held_out_tokens"])
+            tokens = min(record.values["val_tokens"], record.held_out_tokens)
             size = round(line["val_loss"] * tokens / math.log(2) / bits)
-            held_out = scored_on(record), record["held_out"], size
-    settings = without(flatten(record["settings"]), IGNORED)
-    settings |= {name: record.get(name) for name in ("network", "optimizer", "hardware")}
-    settings["aids in use"] = record.get("aids")
+            held_out = record.scored_on, record.held_out, size
     return point | {
         "runs": str(folder),
-        "seeds": settings.pop("seed", 0),
+        "seeds": record.values.get("seed", 0),
         "curves": curve,
-        "settings": settings,
-        "parameters": record.get("parameters") or summary.get("parameters"),
+        "settings": without(record.values, IGNORED) | circumstances(record, codes),
+        "parameters": record.parameters or summary.get("parameters"),
         "held_out": held_out,
-        "scored_on": held_out and scored_on(record),
+        "scored_on": held_out and record.scored_on,
         "finished": summary.get("steps") == line["step"],
     }
+
+
+def circumstances(record: Record, codes: dict[str, list]) -> Row:
+    """What bears on learning and is no setting. A name or a path may stand for two things."""
+    shape = {name: value for name, value in record.values.items() if name.startswith("model.")}
+    network = repr([record.network, without(shape, {"model.dropout"})])
+    return {
+        "network": record.network,
+        "optimizer": record.optimizer,
+        "hardware": record.hardware,
+        "aids in use": record.aids,
+        "text": record.corpus,
+        "base model": record.base,
+        "code": version(record.probe, codes[network]),
+    }
+
+
+def version(probe: Any, known: list) -> int | None:
+    """1, 2, ... for each thing that networks of one name and shape compute."""
+    if not probe:
+        return None
+    for number, other in enumerate(known, 1):
+        if math.dist(probe, other) <= ROUNDING * math.hypot(*probe):
+            return number
+    known.append(probe)
+    return len(known)
 
 
 def merged(runs: list[Row]) -> Row:
@@ -69,7 +94,9 @@ def compare(*runs: Any) -> list[Row]:
     if not paths:
         raise HeedError("name the runs to compare")
     groups: dict[str, list[Row]] = defaultdict(list)
-    for run in map(read_row, {path.resolve(): path for path in paths}.values()):
+    codes: dict[str, list] = defaultdict(list)
+    for path in {path.resolve(): path for path in paths}.values():
+        run = read_row(path, codes)
         key = repr([run["settings"], run["parameters"], run["held_out"]])
         # The same seed twice is kept apart: the code may have changed between the two.
         if not run["finished"] or any(run["seeds"] == other["seeds"] for other in groups[key]):
@@ -77,16 +104,14 @@ def compare(*runs: Any) -> list[Row]:
         groups[key].append(run)
     rows = list(map(merged, groups.values()))
     texts: dict[tuple, int] = {}
-    values = defaultdict(set)
     for row in rows:
         if row["held_out"]:
             row["held_out"] = texts.setdefault(row["held_out"], len(texts) + 1)
-            for name, value in row["settings"].items():
-                values[name].add(repr(value))
+    scored = [row["settings"] for row in rows if row["held_out"]]
+    names = {name: None for settings in scored for name in settings}
+    differing = [name for name in names if len({repr(each.get(name)) for each in scored}) > 1]
     for row in rows:
-        row["settings"] = {
-            name: row["settings"].get(name) for name in values if len(values[name]) > 1
-        }
+        row["settings"] = {name: row["settings"].get(name) for name in differing}
     return sorted(rows, key=lambda row: (row["held_out"] or math.inf, row["bits_per_byte"] or 0))
 
 
@@ -101,10 +126,13 @@ def title(row: Row) -> str:
 
 def table(rows: list[Row]) -> str:
     """Names come last, where a long or right-to-left one cannot displace the numbers."""
+    least = min((row["spread"] for row in rows if row["spread"]), default=1)
+    decimals = max(DECIMALS, 1 - math.floor(math.log10(least)))  # two digits of each spread
     counted = "parameters", "tokens", "seconds"
     lines = [["bits per byte", "on", *counted, *rows[0]["settings"], "runs"]]
     for row in rows:
-        score = " ± ".join(f"{x:.3f}" for x in as_list(row["bits_per_byte"], row["spread"]))
+        figures = as_list(row["bits_per_byte"], row["spread"])
+        score = " ± ".join(f"{figure:.{decimals}f}" for figure in figures)
         counts = [f"{row[name] or 0:,.0f}" for name in counted]
         runs = row["runs"] if row["finished"] else [row["runs"], "(unfinished)"]
         lines.append([*map(cell, [score, title(row), *counts, *row["settings"].values(), runs])])
