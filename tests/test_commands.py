@@ -37,7 +37,7 @@ def test_training_in_the_c_locale_prints_only_heeds_own_lines(tmp_path):
     said = [
         line.split()[0] for line in result.stderr.splitlines() if not line.startswith("import time")
     ]
-    assert set(said) == {"the", "text:", "model:", "plan:", "aids:", "time:", "step"}, said
+    assert set(said) == {"100%", "the", "text:", "model:", "plan:", "aids:", "time:", "step"}, said
     assert "cannot fill" in result.stderr and "| wandb\n" not in result.stderr
     assert result.returncode == 0 and "كتاب" in result.stdout.splitlines()[-1]
 
