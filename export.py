@@ -170,10 +170,7 @@ def write_folder(folder: Path, model: GPT, tokenizer: Imported) -> None:
         write(folder / f"{name}.json", json.dumps(content, indent=1).encode())
 
 
-def write_gguf(
-    path: Path, model: GPT, tokenizer: Imported | None = None, kind: str = "F16"
-) -> None:
-    """Matrices become `kind`: F32, F16, BF16 or Q8_0. With no tokenizer the file takes only ids."""
+def write_gguf(path: Path, model: GPT, tokenizer: Imported) -> None:
     config = model.config
     layout = "qwen3" if config.qk_norm else "llama"
     writer = gguf.GGUFWriter(None, layout)
@@ -181,17 +178,15 @@ def write_gguf(
         writer.add_uint32(f"{layout}.{theirs}", getattr(config, ours))
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_freq_base(config.rope_base)
-    writer.add_tokenizer_model("gpt2" if tokenizer else "none")
-    if tokenizer:
-        add_vocabulary(writer, tokenizer, config.vocab)
+    add_vocabulary(writer, tokenizer, config.vocab)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[layout.upper()], config.layers)
     for name, weight in their_weights(model).items():
         if layout == "llama" and ("q_proj" in name or "k_proj" in name):
             # Its Llama rotates neighbouring rows, where we pair the two halves of a head.
             weight = weight.unflatten(0, (-1, 2, config.key_dim // 2)).transpose(1, 2).flatten(0, 2)
-        dtype = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
-        data = gguf.quantize(weight.numpy(), dtype)
-        writer.add_tensor(str(names.get_name(name, [".weight"])), data, raw_dtype=dtype)
+        if weight.ndim == 2:  # llama.cpp needs the norms' weights in fp32
+            weight = weight.half()
+        writer.add_tensor(str(names.get_name(name, [".weight"])), weight.numpy())
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file, closing(writer):
         writer.write_header_to_file(Path(file.name))
@@ -207,6 +202,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Imported, rows: int) -> N
             f"llama.cpp would give other tokens, because the vocabulary has {reason}; "
             "export to a folder instead of GGUF, or train a new one with --tokenizer bpe"
         )
+    writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(split)
     tokens = [tokenizer.inner.id_to_token(row) or f"[PAD{row}]" for row in range(rows)]
     types = [gguf.TokenType.NORMAL] * rows

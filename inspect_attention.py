@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -13,7 +14,7 @@ from common.messages import HeedError, notice
 from configs.commands import inspect_flags
 from configs.settings import Inspecting, Loading
 from data.text import read_utf8
-from inspection.heads import CUT_OFF, ROLES, Head, dotted, ranked, roles, top
+from inspection.heads import CUT_OFF, ROLES, Head, dotted, ranked, role, top
 from inspection.report import PICTURES, RANKED, Report, checked_path, save_numbers
 from language_model import LanguageModel
 
@@ -31,17 +32,17 @@ def show(columns: list, rows: list) -> None:
 def show_heads(lm: LanguageModel) -> dict:
     scores = lm.heads()
     uniform = lm.uniform_scores()
-    found = roles(scores)
+    roles = {head: role(scores, head) for head in np.ndindex(scores["share"].shape)}
     rows = []
-    for head, role in found.items():
+    for head in roles:
         values = (f"{scores[name][head]:.2f}" for name in uniform)
-        rows.append([dotted(head), role or "-", *values])
+        rows.append([dotted(head), roles[head] or "-", *values])
     values = (f"{uniform[name].item():.2f}" for name in uniform)
     show(["head", "role", *uniform], [*rows, ["", "(uniform)", *values]])
-    for pattern, role in ROLES.items():
-        holders = ", ".join(dotted(head) for head in found if found[head] == role)
+    for pattern, title in ROLES.items():
+        holders = ", ".join(dotted(head) for head in roles if roles[head] == title)
         nearest = f"none; it takes {CUT_OFF}, and the best score is {top(scores[pattern])}"
-        print(f"{role}: {holders or nearest}")
+        print(f"{title}: {holders or nearest}")
     return scores
 
 
@@ -109,9 +110,9 @@ def inspect_history(lm: LanguageModel, out: Path | None) -> None:
         best = (top(scores[time]) for scores in history.scores.values())
         rows.append([str(step), bits.get(step), *best])
     show(["step", "bits per byte", *(f"best {pattern}" for pattern in ROLES)], rows)
-    for pattern, role in ROLES.items():
+    for pattern, title in ROLES.items():
         if formed := [f"{head} since step {step}" for step, head in history.formed(pattern)]:
-            print(f"{role}: {', '.join(formed)}")
+            print(f"{title}: {', '.join(formed)}")
     if out and out.suffix.lower() in PICTURES:
         from inspection.figures import history_plot, save_figure  # matplotlib is slow to import
 

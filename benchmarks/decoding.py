@@ -11,7 +11,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import gguf
 import numpy as np
 import safetensors.torch
 import tokenizers
@@ -20,8 +22,8 @@ import torch
 import heed
 from benchmarks.common import race, verdict
 from checkpoints.huggingface import SETTINGS
-from data.tokenizer import END, SPELLING
-from export import their_weights, write_gguf
+from data.tokenizer import END, SPELLING, BytePairs
+from export import convert, their_weights, write_gguf
 from model.config import ModelConfig
 from model.gpt import GPT
 from sampling.verify import randomise
@@ -108,12 +110,24 @@ def with_transformers(model: GPT, dtype: torch.dtype, device: str = "cpu") -> Ru
     return generate
 
 
+def write_gguf_as(path: Path, model: GPT, kind: str) -> None:
+    """The export, with its matrices in another of llama.cpp's formats, such as BF16 or Q8_0."""
+    add_tensor = gguf.GGUFWriter.add_tensor
+
+    def add_converted(writer: gguf.GGUFWriter, name: str, weight: np.ndarray) -> None:
+        dtype = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
+        add_tensor(writer, name, gguf.quantize(weight.astype(np.float32), dtype), raw_dtype=dtype)
+
+    with mock.patch.object(gguf.GGUFWriter, "add_tensor", add_converted):
+        write_gguf(path, model, convert(BytePairs.named("bytes")))
+
+
 def with_llama_cpp(model: GPT, kind: str, folder: str) -> Runner:
     """Through its C interface, greedily, with no Python sampler in the way."""
     import llama_cpp
 
     config, path, threads = model.config, Path(folder, f"{kind}.gguf"), torch.get_num_threads()
-    write_gguf(path, model, kind=kind)
+    write_gguf_as(path, model, kind)
     peer = llama_cpp.Llama(
         str(path), n_ctx=config.context, n_threads=threads, n_threads_batch=threads, verbose=False
     )

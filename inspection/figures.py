@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, fontManager, get_font
 
 from common.files import replacing
-from inspection.heads import CUT_OFF, ROLES, Head, History, dotted, ranked, roles
+from inspection.heads import CUT_OFF, ROLES, Head, History, dotted, ranked, role
 from inspection.maps import Maps, Words
 
 DPI = 150
@@ -58,7 +58,7 @@ def drawn(text: str) -> str:
 def heatmaps(maps: Maps, head: Head | None) -> Figure:
     """One head's map, or a grid of all of them with a row for each layer."""
     rows, columns, count, _ = maps.weights.shape
-    role = roles(maps.lm.heads())
+    scores = maps.lm.heads()
     heads = maps.heads
     side = 2.2 if len(heads) <= 64 else 1.2  # of a panel, in inches
     if head:
@@ -78,7 +78,7 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
     figure.subplots_adjust(0, 0, 1, top=1 - 0.4 / height, wspace=0.08)
     for index, each in enumerate(heads):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel="Keys", ylabel="Queries")
-        axes.set_title(f"Head {dotted(each)} {role[each]}", size=min(12, 5 * side), y=1)
+        axes.set_title(f"Head {dotted(each)} {role(scores, each)}", size=min(12, 5 * side), y=1)
         # Each block shows its largest weight, so that thin diagonals survive.
         cells = F.adaptive_max_pool2d(heads[each].where(maps.mask, -1)[None], blocks)
         image = axes.imshow(
@@ -115,7 +115,7 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
 @styled
 def link_bars(maps: Maps, link: Words, head: Head | None) -> Figure:
     """For the best few heads or for one, how much the link's query reads each word."""
-    role = roles(maps.lm.heads())
+    scores = maps.lm.heads()
     reading, keys = maps.reading(*link)
     heads = [head] if head else [found[:2] for found in maps.link(*link)[:LINK_HEADS]]
     strongest = np.max([reading[head] for head in heads], 0).argsort()[-LINK_WORDS:]
@@ -129,7 +129,7 @@ def link_bars(maps: Maps, link: Words, head: Head | None) -> Figure:
     for index, head in enumerate(heads):
         weights = reading[head].numpy()
         axes = figure.add_subplot(1, len(heads), index + 1, xlim=(0, 1))
-        axes.set_title(f"Head {dotted(head)}: {weights[keys].sum():.2f}\n{role[head]}")
+        axes.set_title(f"Head {dotted(head)}: {weights[keys].sum():.2f}\n{role(scores, head)}")
         axes.bar_label(axes.barh(names, weights[words], color=colours), fmt="%.2f")
         axes.invert_yaxis()
         axes.label_outer()

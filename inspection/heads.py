@@ -125,19 +125,16 @@ def top(score: Tensor) -> str:
     return f"{dotted(ranked(score)[0])} ({score.max():.2f})"
 
 
-def roles(scores: Scores) -> dict[Head, str]:
-    """Each head's best pattern, if it reaches the cut-off. Sink counts only if no other does."""
+def role(scores: Scores, head: Head) -> str:
+    """The strongest pattern, if it reaches the cut-off. Sink counts only if no other does."""
+    if scores["share"][head] < DEAD:
+        return "dead"
     *patterns, sink = ROLES
-    found = {}
-    for head in np.ndindex(scores["share"].shape):
-        strongest = max(patterns, key=lambda name: scores[name][head].item())
-        if scores["share"][head] < DEAD:
-            found[head] = "dead"
-        elif scores[strongest][head] >= CUT_OFF:
-            found[head] = ROLES[strongest]
-        else:
-            found[head] = sink if scores[sink][head] >= CUT_OFF else ""
-    return found
+    strongest = max(patterns, key=lambda name: scores[name][head])
+    for name in (strongest, sink):
+        if scores[name][head] >= CUT_OFF:
+            return ROLES[name]
+    return ""
 
 
 class History:

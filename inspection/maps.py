@@ -4,8 +4,9 @@ import copy
 import math
 import unicodedata
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate, product
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple, Self
 
 import regex
@@ -44,7 +45,6 @@ class Pieces:
 
     def __init__(self, pieces: list[bytes], merged: bool = False) -> None:
         self.pieces = pieces
-        self.indices = range(len(pieces))
         self.merged = merged
         # Each stray byte stays one character, so that offsets hold in generated text too.
         self.text = b"".join(pieces).decode(errors="surrogateescape")
@@ -53,35 +53,29 @@ class Pieces:
         starts = [0, *accumulate(sizes)]
         cuts = [0, *accumulate(map(len, pieces))]
         # Each cut's place in the text, rounded down and up to a whole character.
-        self.floor = [bisect_right(starts, cut) - 1 for cut in cuts]
-        self.ceiling = [bisect_left(starts, cut) for cut in cuts]
+        self.cuts = [(bisect_right(starts, cut) - 1, bisect_left(starts, cut)) for cut in cuts]
 
-    def spelled(self, index: int, joined: bool = True) -> str:
+    def spelled(self, joined: bool = True) -> Iterator[str]:
         """With `joined`, Arabic letters keep the form that they have inside their word."""
-        start = self.floor[index]
-        end = self.ceiling[index + 1]
-        text = INVISIBLE.sub(escaped, self.text[start:end])
-        if joined and MARK.match(text):
-            text = DOTTED_CIRCLE + text  # for the mark to sit on
-        elif joined and JOINS.match(self.text, start):
-            text = JOINER + text
-        if joined and JOINS.match(self.text, end):
-            text += JOINER
-        if start < self.ceiling[index]:
-            text = PART + text
-        if end > self.floor[index + 1]:
-            text += PART
-        return text
+        for (start, whole_start), (whole_end, end) in pairwise(self.cuts):
+            text = INVISIBLE.sub(escaped, self.text[start:end])
+            if joined and MARK.match(text):
+                text = DOTTED_CIRCLE + text  # for the mark to sit on
+            elif joined and JOINS.match(self.text, start):
+                text = JOINER + text
+            if joined and JOINS.match(self.text, end):
+                text += JOINER
+            if start < whole_start:
+                text = PART + text
+            if end > whole_end:
+                text += PART
+            yield text
 
     def labels(self, joined: bool = True) -> list[str]:
-        texts = (self.spelled(index, joined) for index in self.indices)
+        texts = self.spelled(joined)
         if self.merged:
             texts = (text.lstrip(" \t") or text for text in texts)
         return [text.translate(BLANKS) for text in texts]
-
-    def running(self) -> list[str]:
-        """The labels as running text, with their blanks."""
-        return [self.spelled(index).replace("\n", "\u21b5\n") for index in self.indices]
 
     def label_after(self, index: int, token: bytes) -> str:
         """The label that a token would have after this piece, whose character it may complete."""
@@ -93,7 +87,7 @@ class Pieces:
         """A token that reaches across a word boundary makes its two words one."""
         starts = {word.start() for word in WORD.finditer(self.text)}
         # A word begins at a cut that splits no character and is on a boundary.
-        begins = (self.floor[cut] == self.ceiling[cut] in starts for cut in self.indices[1:])
+        begins = (down == up and up in starts for down, up in self.cuts[1:-1])
         return list(accumulate(begins, initial=0))
 
     def words(self) -> "Pieces":
@@ -103,23 +97,25 @@ class Pieces:
         return Pieces(words, merged=True)
 
     def find(self, phrase: str) -> list[range]:
-        """The pieces of each occurrence, as whole words, whatever its case and vowel marks."""
-        words = list(WORD.finditer(self.text))
-        keys = [bare(word[1]) for word in words]
-        wanted = [bare(word) for word in WORD.findall(phrase.strip())]
+        """Each occurrence among merged words, whatever its case and vowel marks."""
+        keys, places = [], []
+        for place, piece in enumerate(self.pieces):
+            for word in WORD.findall(piece.decode(errors="replace")):
+                keys.append(bare(word))
+                places.append(place)
+        wanted = list(map(bare, WORD.findall(phrase.strip())))
         found = []
-        for first, word in enumerate(words):
+        for first, place in enumerate(places):
             end = first + len(wanted)
             if wanted and keys[first:end] == wanted:
-                start = bisect_right(self.ceiling, word.start(1)) - 1
-                found.append(range(start, bisect_left(self.floor, words[end - 1].end())))
+                found.append(range(place, places[end - 1] + 1))
         if not found:
             known = listing(self.labels(joined=False), 60)
             raise HeedError(f"{phrase!r} is not a word of the text; its words are: {known}")
         return found
 
     def link(self, query: str, key: str) -> tuple[range, range]:
-        """The pieces of the first `query` after a `key`, and of the nearest `key`."""
+        """The words of the first `query` after a `key`, and of the nearest `key`."""
         keys = self.find(key)[::-1]
         pairs = [(q, k) for q in self.find(query) for k in keys if k.start <= q.start]
         if not pairs:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from common.files import replacing, write
 from common.messages import HeedError, notice
-from inspection.heads import CUT_OFF, Head, dotted, ranked, roles, rounded
+from inspection.heads import CUT_OFF, Head, dotted, ranked, role, rounded
 from inspection.maps import Maps, Words
 
 PICTURES = (".html", ".png", ".svg", ".pdf")
@@ -24,7 +24,8 @@ MODEL_FILES = re.compile(
     r"(?i)loss\.png|(.*[._])?(config|tokenizer|vocab|vocabulary|summary|tokens(_map)?|index)\.json"
 )
 
-PAGE = Path(__file__).with_name("page")
+# In index.html, {main} stands for main.js, and so on.
+PAGE = {path.stem: path.read_text("utf-8") for path in Path(__file__).parent.glob("page/[a-z]*")}
 PAGE_CELLS = 24_000_000  # weights on one page: 45 heads at 1,024 tokens
 SMALL = 0.001  # weights under this keep one byte of their two
 RANKED = 10  # heads in a link's ranking
@@ -37,43 +38,36 @@ class Report(Maps):
         return f"<attention maps {list(self.weights.shape)}: layer, head, query, key>"
 
     def _repr_html_(self) -> str:
-        return (PAGE / "notebook.html").read_text("utf-8").format(page=html.escape(self.html()))
+        return PAGE["notebook"].format(page=html.escape(self.html()))
 
     def html(self, head: Head | None = None, link: Words | None = None) -> str:
-        data = json.dumps(page_content(self, head, link), ensure_ascii=False, default=listed)
-        page = (PAGE / "index.html").read_text("utf-8")
-        page = re.sub(r"/\*(\w+\.\w+)\*/", lambda name: (PAGE / name[1]).read_text("utf-8"), page)
-        return page.replace("/*DATA*/", data.replace("<", "\\u003c"))
+        data = json.dumps(page_content(self, head, link), default=listed)
+        return PAGE["index"].format(data=data.replace("<", "\\u003c"), **PAGE)
 
     def save(self, path: str | Path, head: Head | None = None, link: Words | None = None) -> None:
         """The suffix picks the format. `head` is (layer, head), and `link` is (query, key)."""
         path = checked_path(path)
-        if head is not None and head not in self.heads:
-            raise HeedError(
-                f"these maps have no head {head!r}; give a tuple such as {min(self.heads)}"
-            )
+        if head not in (None, *self.heads):
+            example = min(self.heads)
+            raise HeedError(f"these maps have no head {head!r}; give a tuple such as {example}")
         suffix = path.suffix.lower()
         if suffix == ".html":
             write(path, self.html(head, link).encode())
-        elif suffix in NUMBERS:
-            save_numbers(self.numbers(head, link), path, self.lm.name, self.lm.step)
-        else:
+        elif suffix in PICTURES:
             from inspection.figures import heatmaps, link_bars, save_figure  # slow to import
 
             figure = link_bars(self, link, head) if link else heatmaps(self, head)
             save_figure(figure, path, self.lm.name, self.lm.step)
-
-    def numbers(self, head: Head | None, link: Words | None) -> dict:
-        numbers: dict = {"labels": self.labels, "surprise": self.surprise}
-        if head:
-            numbers |= {"head": head, "weights": self.heads[head]}
         else:
-            numbers |= {"layers": self.layers, "weights": self.weights}
-        if link:
-            reading, keys = self.reading(*link)
-            weights = [row[keys].sum() for row in reading.values()]
-            numbers["link"] = np.reshape(weights, (len(self.layers), -1))
-        return numbers
+            numbers: dict = {"labels": self.labels, "surprise": self.surprise}
+            if head:
+                numbers.update(head=head, weights=self.heads[head])
+            else:
+                numbers.update(layers=self.layers, weights=self.weights)
+            if link:
+                weights = [found.weight for found in sorted(self.link(*link))]
+                numbers["link"] = np.reshape(weights, (len(self.layers), -1))
+            save_numbers(numbers, path, self.lm.name, self.lm.step)
 
 
 def page_content(report: Report, head: Head | None, link: Words | None) -> dict:
@@ -113,7 +107,7 @@ def page_content(report: Report, head: Head | None, link: Words | None) -> dict:
         return {
             "step": maps.lm.step,
             "maps": packed(map(maps.heads.get, heads)),
-            "roles": list(map(roles(scores).get, heads)),
+            "roles": [role(scores, head) for head in heads],
             "scores": rounded(scores),
             "surprise": maps.surprise,
             "likeliest": maps.likeliest,
@@ -133,8 +127,8 @@ def page_content(report: Report, head: Head | None, link: Words | None) -> dict:
         "headsPerLayer": maps.weights.size(1),
         "snapshots": snapshots,
         "mask": packed([maps.mask]),
-        "pieces": {"labels": pieces.labels(), "text": pieces.running()},
-        "words": {"labels": words.labels(), "text": words.running()},
+        "pieces": {"labels": pieces.labels(), "text": list(pieces.spelled())},
+        "words": {"labels": words.labels(), "text": list(words.spelled())},
         "wordOfPiece": pieces.word_of_piece,
         "rightToLeft": pieces.right_to_left,
         "history": history and history.numbers(),

@@ -11,10 +11,11 @@ import torch
 from tiktoken_ext.openai_public import r50k_pat_str
 from torch.testing import assert_close
 
+from benchmarks.decoding import write_gguf_as
 from checkpoints.load import Checkpoint, open_model
 from data.sources import demo_text
 from data.tokenizer import BytePairs, Imported, read_tokenizer
-from export import convert, export, their_weights, write_gguf
+from export import convert, export, their_weights
 from heed import HeedError
 from model.config import ModelConfig
 from model.gpt import GPT
@@ -131,9 +132,9 @@ def test_a_vocabulary_that_llama_cpp_would_split_differently_is_refused(tokenize
 
 
 @pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0"])
-def test_other_number_formats_hold_the_same_weights(kind, tmp_path):
-    model = randomise(GPT(ModelConfig()))
-    write_gguf(tmp_path / "model.gguf", model, kind=kind)
+def test_the_benchmarks_number_formats_hold_the_same_weights(kind, tmp_path):
+    model = randomise(GPT(ModelConfig(vocab=257)))
+    write_gguf_as(tmp_path / "model.gguf", model, kind)
     table = gguf.GGUFReader(tmp_path / "model.gguf").tensors[0]
     assert (table.name, table.tensor_type.name) == ("token_embd.weight", kind)
     values = torch.tensor(gguf.dequantize(table.data, table.tensor_type))

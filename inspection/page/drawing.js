@@ -12,6 +12,7 @@ function element(tag, ...children) {
 
 // Keeps a label's direction from spilling into the sentence around it.
 const isolated = (text) => `\u2068${text}\u2069`;
+const withBreaksShown = (text) => text.replaceAll("\n", "↵\n");
 
 function fillTable(table, header, rows) {
   const row = (tag, cells) => element("tr", ...cells.map((content) => element(tag, content)));

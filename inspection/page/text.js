@@ -6,7 +6,7 @@ const ROWS = 5;
 function buildText() {
   $("text").dir = data.rightToLeft ? "rtl" : "ltr";
   $("text").replaceChildren(...units().text.map((text, unit) =>
-    Object.assign(element("span", text), { onpointermove: () => point({ query: unit }), onclick: () => pick(unit) })));
+    Object.assign(element("span", withBreaksShown(text)), { onpointermove: () => point({ query: unit }), onclick: () => pick(unit) })));
 }
 
 function pick(unit) {

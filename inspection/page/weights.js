@@ -70,7 +70,7 @@ function phrase([first, last]) {
   const parts = isWhole([first, last])
     ? data.words.text.slice(wordOf(first), wordOf(last) + 1)
     : data.pieces.text.slice(first, last + 1);
-  return isolated(parts.join("").trim() || "␣");
+  return isolated(withBreaksShown(parts.join("")).trim() || "␣");
 }
 
 // The bits that a unit cost the model, or null for the first, which nothing predicts.

@@ -11,7 +11,7 @@ from configs.settings import Loading
 from data.tokenizer import BytePairs
 from heed import GPT, HeedError, LanguageModel, ModelConfig
 from inspection.figures import history_plot
-from inspection.heads import ROLES, History, head_scores, roles
+from inspection.heads import ROLES, History, head_scores, role
 from sampling.verify import randomise
 from tests.support import VARIANTS
 
@@ -61,7 +61,8 @@ def measured_on(gpt, tokens):
 
 def test_the_detectors_find_a_planted_circuit():
     scores = head_scores(induction_circuit(), torch.ones(VOCAB), torch.randint(VOCAB, (48,)))
-    assert list(roles(scores).values()) == ["previous-token", "duplicate", "induction", "dead"]
+    roles = [role(scores, (layer, head)) for layer in range(2) for head in range(2)]
+    assert roles == ["previous-token", "duplicate", "induction", "dead"]
     assert scores["induction"][1, 0] > 0.9
 
 
@@ -125,7 +126,7 @@ def test_a_network_with_other_layers_can_be_scored():
     gpt.blocks[0], gpt.blocks[1] = Wrapped(gpt.blocks[0]), Skip()
     scores = head_scores(gpt, *probes)
     assert all(torch.equal(scores[name][0], whole[name][0]) for name in whole)
-    assert roles(scores)[1, 0] == "dead"
+    assert role(scores, (1, 0)) == "dead"
 
 
 @pytest.mark.slow

@@ -86,14 +86,14 @@ def test_words_end_at_unicodes_boundaries_and_each_can_be_found(words):
 
 def test_a_link_finds_words_as_they_are_typed():
     pieces = Pieces([character.encode() for character in "می\u200cخواهم ภาษาไทยง่าย"])
-    assert pieces.link("ไทย", "میخواهم") == (range(13, 16), range(8))
+    assert pieces.words().link("ไทย", "میخواهم") == (range(5, 8), range(1))
     pieces = Pieces([b"a", b' "c', b"at", b'",', b" it", b" a"])  # tokens that hold two words
-    assert pieces.link("it", "cat") == (range(4, 5), range(1, 3))
-    assert pieces.words().link("it", "cat") == (range(3, 4), range(1, 2))
-    assert pieces.link("a", "a") == (range(5, 6), range(1))
-    assert pieces.link("it", "it") == (range(4, 5), range(4, 5))
+    words = pieces.words()
+    assert words.link("it", "cat") == (range(3, 4), range(1, 2))
+    assert words.link("a", "a") == (range(4, 5), range(1))
+    assert words.link("it", "it") == (range(3, 4), range(3, 4))
     with pytest.raises(HeedError, match="not a word"):
-        pieces.find(" ")
+        words.find(" ")
 
 
 def test_labels_show_parts_blanks_and_control_codes():

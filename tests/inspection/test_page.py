@@ -20,7 +20,7 @@ from tests.support import ARABIC, random_lm
 
 pytestmark = pytest.mark.slow
 
-TEXT = "The class </script><img src=x onerror=alert(1)> <!-- /*DATA*/"
+TEXT = "The class </script><img src=x onerror=alert(1)> <!-- {data} {"
 SENTENCE = "The animal didn't cross the street because it was tired"
 LINK = ("it", "animal")
 # The least contrast between any text and what lies behind it.
@@ -194,7 +194,7 @@ def test_everything_follows_the_slider_and_the_selection_stays(page, lm, run):
     earlier = heed.load(run, steps[2], device="cpu").attention(SENTENCE)
     assert page.text("h1") == f"book, step {steps[2]}" and "Layer 1, head 2" in page.text("#title")
     assert dict(page.ranking()) == dict(as_printed(earlier.link(*LINK)))
-    label, chance = earlier.likeliest[earlier.pieces.link(*LINK)[0][-1]][0]
+    label, chance = earlier.words().likeliest[SENTENCE.split().index("it")][0]
     assert page.texts("#likeliest td")[:2] == [label, f"{chance:.1%}"]
     assert all(now != then for now, then in zip(page.script(pictures), before, strict=True))
     page.point("#history", x=page.all("#history")[0].rect["width"] // 2 - 4).click().perform()
