@@ -26,7 +26,7 @@ lint: .venv/dev
 
 # On the Python at hand: a rented GPU machine has its own torch, and often no network.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu --report $(REPORT)
+	$(PYTHON) -m benchmarks.gpu --report $(REPORT) $(if $(BOOK),--book "$(BOOK)")
 
 .venv/runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""One report of a GPU: the demo, the CUDA tests, training at 124M parameters, and decoding.
+"""One report of a GPU: a book, the demo, the CUDA tests, training at 124M parameters, and decoding.
 
 Each part is a process with a time limit, so that one failure or hang costs only that part.
 """
@@ -6,11 +6,14 @@ Each part is a process with a time limit, so that one failure or hang costs only
 import argparse
 import contextlib
 import json
+import os
 import platform
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -18,22 +21,38 @@ from unittest.mock import patch
 import torch
 
 import heed
-from benchmarks.common import ROOT, race, verdict
+from benchmarks.common import ROOT, python, race, split, verdict
 from checkpoints.load import Checkpoint
 from configs.settings import Loading
+from data.sources import demo_text
 from data.tokenizer import BytePairs
 from sampling.verify import randomise
 
-SECONDS = {"demo": 100, "tests": 170, "training": 200, "decoding": 110}  # under ten minutes in all
+# Under ten minutes in all. What one part leaves over goes to the next.
+SECONDS = {"book": 60, "demo": 50, "training": 150, "decoding": 110, "tests": 210}
 FULL: dict[str, Any] = {"layers": 12, "width": 768, "heads": 12, "context": 1024, "tied": True}
 TINY: dict[str, Any] = {"layers": 1, "width": 16, "heads": 2, "context": 16, "tied": True}
 CUDA_TESTS = ["tests/test_gpu.py", "tests/tuning", "tests/model", "tests/sampling"]
 TOKENS = 128
+WORKERS = 6
 
 
 def gpt2_sized() -> BytePairs:
     """Byte tokens, padded to GPT-2's number so that nothing is downloaded."""
     return BytePairs(BytePairs.named("bytes").ranks, end=50_256)
+
+
+def book(run: Path, tiny: bool, text: Path | None = None) -> None:
+    """The whole command with no flags, and the last tenth held out, as nanoGPT does."""
+    if not text:
+        text = run.parent / "demo.txt"
+        text.write_text(demo_text(), "utf-8")
+    train, val = split(text, run.parent)
+    flags = ["--steps", 2] if tiny else []
+    seconds, _ = python("heed.py", "train", train, "--val", val, "--out", run, *flags)
+    summary = json.loads((run / "summary.json").read_bytes())
+    print(f"{text.name}: {summary['bits_per_byte']:.3f} bits per byte in {seconds:.1f} s")
+    print(f"{summary['steps']:,} steps at {summary['tokens_per_second']:,} tokens/s")
 
 
 def demo(run: Path, tiny: bool) -> None:
@@ -47,6 +66,8 @@ def demo(run: Path, tiny: bool) -> None:
 def tests(run: Path, tiny: bool) -> None:
     """Only files that need no browser. On a CPU they skip, which shows that they can be run."""
     command = [sys.executable, "-m", "pytest", "-qm", "cuda", "--tb=short", *CUDA_TESTS]
+    if find_spec("xdist") and not tiny:  # most of their time goes into compiling
+        command.append(f"-n{min(WORKERS, os.cpu_count() or 1)}")
     subprocess.run(command, cwd=ROOT, check=True)
 
 
@@ -54,6 +75,8 @@ def training(run: Path, tiny: bool) -> None:
     settings: dict[str, Any] = {"steps": 50, "batch": 256, "compile": True, "model": FULL}
     if tiny:
         settings = {"steps": 2, "batch": 2, "model": TINY, "val_tokens": 64}
+    # As on a large corpus. On so short a text, the plan would add these.
+    settings |= {"copying": False, "bpe_dropout": 0, "model.dropout": 0}
     with (
         patch.object(BytePairs, "named", return_value=gpt2_sized()),
         patch("training.recorder.SNAPSHOTS", []),  # saves of this size would use up the time
@@ -81,13 +104,17 @@ def report(commands: dict[str, list[str]], path: Path, card: str) -> bool:
     text = f"# {card}\n\nPython {platform.python_version()}, torch {torch.__version__}\n"
     passed, deadline = True, time.monotonic()
     for name, command in commands.items():
-        deadline += SECONDS[name]  # what one part leaves over goes to the next
-        ending = "timed out"
+        deadline += SECONDS[name]
         with tempfile.TemporaryFile() as log:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                seconds = deadline - time.monotonic()
-                result = subprocess.run(command, cwd=ROOT, stdout=log, stderr=log, timeout=seconds)
-                ending = "failed" if result.returncode else "ran"
+            part = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, process_group=0)
+            try:
+                ending = "failed" if part.wait(deadline - time.monotonic()) else "ran"
+            except subprocess.TimeoutExpired:
+                ending = "timed out"
+            finally:  # with its children, which would keep the card busy
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(part.pid, signal.SIGKILL)
+                part.wait()
             log.seek(0)
             output = log.read()[-8000:].decode(errors="replace").strip()
         section = f"\n## {name}: {ending}\n\n```\n{output}\n```\n"
@@ -98,20 +125,23 @@ def report(commands: dict[str, list[str]], path: Path, card: str) -> bool:
     return passed
 
 
-PARTS = {part.__name__: part for part in (demo, tests, training, decoding)}
+PARTS: dict[str, Any] = {part.__name__: part for part in (book, demo, training, decoding, tests)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
+    parser.add_argument("--book", help="a text file (default: the demo text)")
     parser.add_argument("--part", choices=PARTS, help="run only this, and print it")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("this needs a CUDA device")
     if options.part:
         with tempfile.TemporaryDirectory() as folder:
-            return PARTS[options.part](Path(folder, "run"), tiny=False)
-    commands = {name: [sys.executable, "-um", "benchmarks.gpu", "--part", name] for name in PARTS}
+            text = [Path(options.book)] if options.book and options.part == "book" else []
+            return PARTS[options.part](Path(folder, "run"), False, *text)
+    this = [sys.executable, "-um", "benchmarks.gpu", *sys.argv[1:]]
+    commands = {name: [*this, "--part", name] for name in PARTS}
     sys.exit(0 if report(commands, options.report, torch.cuda.get_device_name()) else 1)
 
 

@@ -126,7 +126,13 @@ def test_a_card_older_or_newer_than_torchs_kernels_is_refused(capability, runs, 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "printed"),
-    [("demo", "verified"), ("tests", "deselected"), ("training", "MFU"), ("decoding", "tokens/s")],
+    [
+        ("book", "bits per byte"),
+        ("demo", "verified"),
+        ("tests", "deselected"),
+        ("training", "MFU"),
+        ("decoding", "tokens/s"),
+    ],
 )
 def test_each_part_of_the_gpu_check_runs_at_a_tiny_size(part, printed, tmp_path, capfd):
     PARTS[part](tmp_path / "run", tiny=True)
