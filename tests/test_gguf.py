@@ -6,6 +6,7 @@ import subprocess
 import unicodedata
 
 import gguf
+import numpy as np
 import pytest
 import torch
 from tiktoken_ext.openai_public import r50k_pat_str
@@ -64,9 +65,15 @@ def llama_cpp(program, path, prompt, *options):
 
 
 def completion(path, prompt, tokens):
-    options = ["-no-cnv", "--temp", 0, "-t", 1, "-n", tokens]
-    text = llama_cpp("llama-completion", path, prompt, *options).decode(errors="replace")
-    return text.rstrip("\n").removesuffix(" [end of text]")
+    """The ids of the prompt and of its greedy continuation, from the state that llama.cpp saves.
+
+    It prints from another thread, and on a busy machine it may exit before all is printed.
+    """
+    state = path.with_suffix(".state")
+    options = ["-no-cnv", "--temp", 0, "-t", 1, "--prompt-cache", state, "--prompt-cache-all"]
+    llama_cpp("llama-completion", path, prompt, *options, "-n", tokens + 1)  # the last is not saved
+    _magic, _version, count = np.fromfile(state, np.int32, 3)
+    return np.fromfile(state, np.int32, count, offset=12).tolist()
 
 
 def instruct(folder, tokenizer):
@@ -147,7 +154,7 @@ def test_llama_cpp_writes_the_same_text(shape, tokenizer, tmp_path):
     ids = tokenizer.encode(TEXTS[0])
     for _ in range(8):
         ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
-    assert completion(tmp_path / "model.gguf", TEXTS[0], 8) == tokenizer.decode(ids).rstrip("\n")
+    assert completion(tmp_path / "model.gguf", TEXTS[0], 8) == ids
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -156,7 +163,8 @@ def test_a_list_is_continued_as_heed_sample_continues_it(tied, tmp_path, cli):
     cli("export", run, tmp_path / "names.gguf")
     assert fields(tmp_path / "names.gguf")["tokenizer.ggml.add_bos_token"]
     expected = cli("sample", run, "ka", "--temperature", 0).out.strip()
-    assert completion(tmp_path / "names.gguf", "ka", 9).strip() == expected != "ka"
+    _start, *item = completion(tmp_path / "names.gguf", "ka", 8)
+    assert bytes(item).decode() == expected != "ka"
 
 
 @pytest.mark.parametrize("kind", ["qwen35", "bytes", "gpt-2", "qwen2", "llama-bpe", "smollm"])
