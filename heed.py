@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from signal import SIGINT, raise_signal, signal
 from typing import TYPE_CHECKING, Any
 
-from common.flags import run_command
-from common.messages import HeedError, shell_command
+from common import no_collection
+from common.messages import HeedError, run_command, shell_command
 from common.options import Choices, Pathlike, as_list, checked
 from compare import compare
 from configs import commands
@@ -38,16 +38,17 @@ COMMANDS = {
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back. An import of torch that is cut short fails until Python is restarted."""
+def importing() -> Iterator[None]:
+    """Hold Ctrl-C back: an import of torch that is cut short fails until Python is restarted."""
     with ExitStack() as held, ExitStack() as restore:
+        restore.enter_context(no_collection())  # it makes many objects, and no garbage
         with suppress(ValueError):  # only the main thread gets signals
             handler = signal(SIGINT, lambda *_: held.callback(raise_signal, SIGINT))
             restore.callback(signal, SIGINT, handler)
         yield
 
 
-@uninterrupted()
+@importing()
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'heed' has no attribute {name!r}")
@@ -86,7 +87,7 @@ def train(
         callbacks=as_list(callbacks),
         loggers=as_list(logger or None),
     )
-    with uninterrupted():
+    with importing():
         from train import TrainingModule
         from training.start import train
 
@@ -102,7 +103,7 @@ def load(
     """
     options |= {"step": str(step), "device": str(options.get("device") or "auto")}
     loading = Loading(**checked(Loading, options))
-    with uninterrupted():
+    with importing():
         from checkpoints.load import open_model
         from language_model import LanguageModel
 
@@ -117,7 +118,7 @@ def check(network: "type[GPT] | None" = None, **shape: Any) -> float:
     the formula and the cache disagree. Otherwise returns the largest difference.
     """
     shape = checked(ModelConfig, shape)
-    with uninterrupted():
+    with importing():
         from checkpoints.load import network_class
         from sampling.verify import check_model, randomise
 

@@ -9,8 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from checkpoints.load import open_model
-from common.flags import run_command
-from common.messages import HeedError, notice
+from common.messages import HeedError, notice, run_command
 from configs.commands import inspect_flags
 from configs.settings import Inspecting, Loading
 from data.text import read_utf8

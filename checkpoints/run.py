@@ -18,8 +18,8 @@ from torch import Tensor
 
 from checkpoints.migrate import upgrade_optimizer
 from checkpoints.record import Record, read_metrics, read_record, write_record
+from common import is_leader
 from common.files import PARTIAL, damage_named, is_run, replacing, write
-from common.machine import is_leader
 from common.messages import HeedError
 from configs.settings import Settings
 from data.corpus import Corpus, kept

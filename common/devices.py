@@ -7,10 +7,11 @@ import sys
 import sysconfig
 import warnings
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 
-from common.machine import Hardware, cores, launcher
+from common import cores, launcher
 from common.messages import HeedError, notice_once
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,8 +20,28 @@ DATA_CENTRE_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
 APPLE_M1_FLOPS = 2.6e12  # torch does not tell an Apple GPU's size, so assume the smallest
 # FLOP/s that a small model sustains on two cores.
 TWO_CORES = {"bf16": 290e9, "AVX512": 160e9, "other": 80e9}
-H100 = Hardware("cuda", "H100", 989e12, 80e9, bf16=True, compiler=True)
 INSTALL = "install the build that fits it, from https://pytorch.org/get-started/locally"
+
+
+class Hardware(NamedTuple):
+    kind: str = "cpu"  # or cuda, or mps
+    name: str = "CPU"
+    flops: float = 290e9  # in a second: what a CPU sustains, or a GPU's peak in 16 bits
+    memory: float = math.inf
+    bf16: bool = False  # natively: emulated, it is many times slower than fp32
+    compiler: bool = False
+
+
+H100 = Hardware("cuda", "H100", 989e12, 80e9, bf16=True, compiler=True)
+
+
+def precision(wanted: str, hardware: Hardware) -> str:
+    """The wanted precision if the device computes in it natively, or else the best that it has."""
+    if wanted == "fp32" or (wanted == "fp16" and hardware.kind != "cpu"):
+        return wanted
+    if hardware.bf16:
+        return "bf16"
+    return "fp16" if hardware.kind == "cuda" else "fp32"
 
 
 def pick_device(name: str, small: bool = False) -> torch.device:

@@ -1,6 +1,9 @@
 """How Heed speaks to its user: errors, notices, progress, and text made safe for a terminal."""
 
 import functools
+import gc
+import io
+import os
 import shlex
 import subprocess
 import sys
@@ -8,10 +11,11 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NoReturn
 
 import regex
 
-from common.machine import is_leader
+from common import is_leader
 
 LIVE_SECONDS = 0.2  # between updates of a bar
 LOG_SECONDS = 30  # between lines of progress, where there is no bar
@@ -139,3 +143,36 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable]:
         elif live:
             closing.enter_context(bar)
         yield advance
+
+
+@shell_command()
+def run_command(command: Callable) -> None:
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    gc.set_threshold(500_000)  # importing torch and lightning makes many objects and no garbage
+    try:
+        command()
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (HeedError, OSError) as error:
+        fail(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (MemoryError, RuntimeError) as error:
+        if not out_of_memory(error):
+            raise
+        fail(f"out of memory; ask for less at once ({first_line(error)})")
+    finally:
+        gc.freeze()  # or the interpreter walks over all those objects as it exits
+
+
+def fail(message: str) -> NoReturn:
+    notice("error: " + " ".join(message.splitlines()), any_rank=True)
+    sys.exit(1)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "not enough memory")  # GPUs, Unix, Windows
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)

@@ -1,16 +1,17 @@
 """Each command's flags, read without torch: help and mistakes are answered at once."""
 
+import argparse
 import re
 import time
 from argparse import SUPPRESS
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partialmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from common.flags import Parser
 from common.messages import HeedError
-from common.options import Choices, Pathlike
+from common.options import Choices, Pathlike, checked, fields, flag, suggestion
 from configs.settings import Inspecting, Loading, Reading, Sampling, Settings
 
 RUN = "a run folder, a Hugging Face folder or hf:NAME"
@@ -122,3 +123,47 @@ def compare_flags(argv: list[str]) -> Choices:
     parser.add("--out", "draw the curves into a .png, .svg or .pdf")
     parser.switch("--json", "print JSON", dest="as_json")
     return parser.read(argv)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, usage: str, purpose: str) -> None:
+        super().__init__(f"heed {name}", f"%(prog)s {usage} [options]", purpose, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise HeedError(f"{message}; see {self.prog} --help")
+
+    def add(self, name: str, help: str, **spec: Any) -> None:
+        self.add_argument(name, help=help, **spec)
+
+    switch = partialmethod(add, action="store_true")
+
+    def add_options(self, title: str, kind: type) -> None:
+        """A flag for each option that has none yet. Values arrive as text, for `checked`."""
+        group = self.add_argument_group(title)
+        added = [action.dest for action in self._actions]
+        for name, option in fields(kind).items():
+            spec: Any = {"metavar": "VALUE"}
+            if option.type in (bool, bool | None):
+                spec = {"action": argparse.BooleanOptionalAction}
+            elif get_origin(option.type) is Literal:
+                spec["metavar"] = "|".join(get_args(option.type))
+            elif get_origin(option.type) is tuple:
+                spec["action"] = "append"
+            if name not in added:
+                group.add_argument(flag(name), help=option.metadata["help"], **spec)
+
+    def read(self, argv: list[str], **kinds: type) -> Choices:
+        """The options of each dataclass in `kinds` come back together, under its keyword."""
+        for title, kind in kinds.items():
+            self.add_options(title, kind)
+        parsed, extra = self.parse_known_intermixed_args(argv)
+        for word in extra:
+            if word.startswith("--"):
+                name = word.partition("=")[0]
+                hint = suggestion(name, list(self._option_string_actions))
+                raise HeedError(f"unknown flag {name}{hint}")
+            raise HeedError(f"unexpected argument {word!r}; put text with spaces in quotes")
+        flags = vars(parsed)
+        for title, kind in kinds.items():
+            flags[title] = checked(kind, {name: flags.pop(name, None) for name in fields(kind)})
+        return flags

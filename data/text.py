@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from common.machine import cores
+from common import cores
 from common.messages import HeedError, first_line, listing, progress_bar
 
 BOUNDARY = b"\xff"  # ends a document; UTF-8 never uses this byte

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from checkpoints.record import Record, as_record, read_yaml
 from checkpoints.run import Run
+from common import launcher
 from common.devices import describe, pick_device
 from common.files import absolute, damage_named, is_run
-from common.machine import launcher
 from common.messages import HeedError, notice
 from common.options import Choices, checked, without
 from configs.commands import Command

@@ -1,6 +1,7 @@
-"""All that the training step works with: from a `Start` to a model, an optimizer and a score."""
+"""What the training step works with: from a `Start` to a model, an optimizer and a schedule."""
 
 import math
+import time
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,8 +11,7 @@ from torch.optim import Optimizer
 from checkpoints.load import assemble, probe, skeleton, weights
 from checkpoints.record import Record
 from checkpoints.run import Run, State
-from common.devices import DTYPES
-from common.machine import Hardware
+from common.devices import DTYPES, Hardware
 from common.messages import HeedError
 from configs.commands import Command
 from configs.settings import Settings
@@ -22,10 +22,13 @@ from sampling.verify import randomise
 from training import drill
 from training.aids import BIGRAM_START, aids_for, start_from_bigrams
 from training.optimizer import MuonAdamW
-from training.schedule import Schedule
 from tuning.training import TrainingHead, has_plain_head
 
 PROBED = 8  # logits at each of as many positions, by which `compare` knows a network
+DECAY = 0.95  # the share of the run over which the rate falls to zero
+# After its last validation a run saves, reloads its best weights, samples, plots and exits.
+CLOSING_SECONDS = 1.0
+CLOSING_PARAMETERS = 1e7  # each this many add a second
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,64 @@ class Job:
         part = torch.tensor(nats, device=model.device)
         nats = float(strategy.reduce(part, reduce_op="sum"))
         return {"val_loss": nats / (len(tokens) - 1), "bits_per_byte": nats / size / math.log(2)}
+
+
+class Schedule:
+    """How far a run has come, by steps or by the clock, and the learning rate that follows."""
+
+    def __init__(self, settings: Settings, state: State, began: float, parameters: int) -> None:
+        self.settings = settings
+        self.step = state.step
+        self.trained = state.trained
+        self.seconds = state.seconds  # at the last step
+        self.origin = began - self.seconds
+        self.closing = CLOSING_SECONDS + parameters / CLOSING_PARAMETERS
+        self.warm = False  # a command's first step warms up or compiles
+        self.signal = 0  # the one that stops the run
+        # A clock that ran out stays so, unless the run is given another budget.
+        timed_out = settings.minutes and state.timed_out == settings.minutes
+        self.progress = 1.0 if timed_out else self.measure()
+
+    def now(self) -> float:
+        return time.monotonic() - self.origin
+
+    @property
+    def done(self) -> bool:
+        return self.progress >= 1
+
+    def every(self, steps: int | None) -> bool:
+        return steps is not None and self.step % steps == 0
+
+    def advance(self) -> None:
+        """All time between steps counts, so it does not matter where the host waits for a GPU."""
+        now = self.now()
+        if self.warm:
+            self.trained += now - self.seconds
+        self.step += 1
+        self.seconds = now
+        self.warm = True
+        self.progress = max(self.progress, self.measure())
+
+    def measure(self) -> float:
+        settings = self.settings
+        by_steps = self.step / settings.steps
+        if not settings.minutes or not self.step:
+            return by_steps
+        # The last validation is a forward pass, about a third of training on as many tokens.
+        validation_steps = settings.val_tokens / (settings.batch * settings.model.context) / 3
+        step_seconds = self.trained / max(1, self.step - 1)
+        closing = self.closing + (validation_steps + 0.5) * step_seconds
+        left = 60 * settings.minutes - self.now() - closing
+        return max(by_steps, self.trained / (self.trained + left)) if left > 0 else 1.0
+
+    def rate(self) -> float:
+        """As a share of the first learning rate."""
+        return min(1.0, max(0.0, 1 - self.progress) / DECAY)
+
+    def state(self) -> State:
+        timed_out = self.done and self.step < self.settings.steps
+        minutes = self.settings.minutes if timed_out else None
+        return State(self.step, self.now(), self.trained, minutes)
 
 
 def own_parts(command: Command) -> dict:

@@ -15,8 +15,8 @@ from lightning.pytorch.loggers import WandbLogger
 
 from checkpoints.load import open_model
 from checkpoints.run import read_metadata
+from common import is_leader
 from common.files import replacing, write
-from common.machine import is_leader
 from common.messages import HeedError, command_line, first_line, notice, printable
 from configs.plan import flops_per_token, run_seconds
 from configs.settings import Loading

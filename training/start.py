@@ -12,9 +12,9 @@ import torch
 from checkpoints.load import open_model, open_run, weights
 from checkpoints.record import Record, read_record, write_record
 from checkpoints.run import Run, State, claim, digest
-from common.devices import H100, check_cards, describe, pick_device
+from common import is_leader
+from common.devices import H100, Hardware, check_cards, describe, pick_device
 from common.files import is_run
-from common.machine import Hardware, is_leader
 from common.messages import HeedError, notice
 from common.options import Choices, fields, flag, flatten, without
 from configs.commands import Command

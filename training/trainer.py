@@ -17,13 +17,12 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.nn.parallel import DistributedDataParallel
 
 from checkpoints.load import network_class
-from common.flags import out_of_memory
-from common.machine import is_leader, launcher
-from common.messages import HeedError, command_line, notice
+from common import is_leader, launcher
+from common.messages import HeedError, command_line, notice, out_of_memory
 from common.options import Choices
 from configs.commands import Command
+from training.callbacks import Clock, Recorder
 from training.job import Job
-from training.recorder import Clock, Recorder
 from training.results import announce, check_login, conclude, tracking
 
 LAUNCHED = threading.Event()

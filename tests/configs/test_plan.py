@@ -1,8 +1,7 @@
 import pytest
 
 from checkpoints.load import skeleton
-from common.devices import H100
-from common.machine import Hardware
+from common.devices import H100, Hardware
 from common.options import flatten
 from configs.plan import Text, plan, replays, run_seconds, vocabulary
 from configs.settings import PRESETS

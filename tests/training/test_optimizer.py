@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import training.optimizer
-from common.machine import Hardware
+from common.devices import Hardware
 from configs.plan import Text, plan
 from heed import GPT
 from sampling.verify import randomise

@@ -21,7 +21,7 @@ from configs.settings import PRESETS
 from heed import HeedError
 from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
 from training.choices import read_config
-from training.schedule import DECAY
+from training.job import DECAY
 
 pytestmark = pytest.mark.slow
 
@@ -150,7 +150,7 @@ def test_a_timed_fine_tune_leaves_time_for_slow_saves(run, book, tmp_path, monke
     monkeypatch.setattr(train, "next_token_loss", step)
     monkeypatch.setattr(os, "fsync", slow_disk)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr("training.recorder.LARGE", 0)
+    monkeypatch.setattr("training.callbacks.LARGE", 0)
     heed.train(book, init=run, out=tmp_path, minutes=1, batch=1, eval_every=999, val_tokens=64)
     assert 54 <= clock[0] <= 60
     assert set(Run(tmp_path).checkpoints()) == {"best", "last"}
@@ -161,7 +161,7 @@ def test_a_slow_run_saves_within_five_minutes(book, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Run, "save_state", lambda run, state: saves.append(state.step) or save(run, state)
     )
-    monkeypatch.setattr("training.schedule.Schedule.now", lambda schedule: 30.0 * schedule.step)
+    monkeypatch.setattr("training.job.Schedule.now", lambda schedule: 30.0 * schedule.step)
     heed.train(book, out=tmp_path, **TINY | {"steps": 50, "eval_every": 50})
     assert (
         max(later - earlier for earlier, later in zip(saves, saves[1:], strict=False)) * 30 <= 300

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 import heed
 from model.gpt import Block
 from tests.support import TINY, VARIANTS, logged, random_lm, same_weights, stop_at
-from tuning.replay import PLAIN_STEPS, Replayed
+from tuning.decoding import PLAIN_STEPS, Replayed
 
 pytestmark = pytest.mark.slow
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -179,7 +179,7 @@ def opened(request, monkeypatch):
         monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: modes[mode]())
         monkeypatch.setattr(torch.cuda, "CUDAGraph", PretendGraph)
         monkeypatch.setattr(torch.cuda, "graph", PretendGraph.recording)
-        monkeypatch.setattr("tuning.replay.capture_stream", lambda device: None)
+        monkeypatch.setattr("tuning.decoding.capture_stream", lambda device: None)
         monkeypatch.setattr("sample.accelerated", lambda step, *_: Replayed(step))
     replay = torch.cuda.CUDAGraph.replay
     call.replays = []
