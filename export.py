@@ -115,7 +115,7 @@ def their_tokenizer(checkpoint: Checkpoint) -> Imported:
     tokenizer = checkpoint.tokenizer
     if not isinstance(tokenizer, Imported):
         tokenizer = convert(tokenizer)
-    if tokenizer.prefix or not (checkpoint.run and checkpoint.run.settings().lines):
+    if tokenizer.prefix or not checkpoint.lines:
         return tokenizer
     # In training, end of text came before every item, so it must come before every prompt.
     inner = copy.copy(tokenizer.inner)

@@ -35,7 +35,7 @@ class Prompter:
         self.tokenizer = checkpoint.tokenizer
         self.run = checkpoint.run
         self.context = model.config.context
-        self.lines = bool(self.run and self.run.settings().lines)
+        self.lines = checkpoint.lines
         self.forbidden = functools.lru_cache(MASKS_KEPT)(self.mask)
 
     def tokens(self, text: str, special: bool = False) -> list[int]:
