@@ -10,7 +10,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import NoReturn
 
 import regex
@@ -116,32 +116,32 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable]:
     from rich.progress import Progress
 
     notebook = in_notebook()
-    live = notebook or (sys.stderr.isatty() and is_leader())
+    terminal = sys.stderr.isatty() and is_leader()
+    pause = LIVE_SECONDS if terminal or notebook else LOG_SECONDS
     bar = Progress(console=Console(stderr=True), transient=True)
     task = bar.add_task(title, total=total)
+    output = None  # the bar's place in a notebook, which quick work never takes
     done = 0.0
     shown = time.monotonic()
 
     def advance(amount: float, status: str = "") -> None:
-        nonlocal done, shown
+        nonlocal done, shown, output
         done += amount
-        if time.monotonic() - shown >= (LIVE_SECONDS if live else LOG_SECONDS):
+        if time.monotonic() - shown >= pause:
             shown = time.monotonic()
             line = f"{title}: {status}" if status else f"{title}: {done / 1e6:,.0f} MB"
             bar.update(task, completed=done, description=line)
-            if notebook:
+            if output:
                 output.update(bar)
-            elif not live:
+            elif notebook:  # where rich's own live display would need ipywidgets
+                from IPython.display import display
+
+                output = display(bar, display_id=True)
+                closing.callback(output.update, {}, raw=True)
+            elif not terminal:
                 notice(f"{line} ({done / total:.0%})" if total else line)
 
-    with ExitStack() as closing:
-        if notebook:  # where rich's own live display would need ipywidgets
-            from IPython.display import display
-
-            output = display(bar, display_id=True)
-            closing.callback(output.update, {}, raw=True)
-        elif live:
-            closing.enter_context(bar)
+    with ExitStack() as closing, bar if terminal else nullcontext():
         yield advance
 
 
