@@ -16,12 +16,10 @@ class Kernel(NotebookClient):
     def run(self, source, stop_at=None):
         """The cell's outputs. The stop button is pressed when an output shows `stop_at`."""
         self.stop_at = stop_at
-        self.messages = []
         self.nb.cells.append(new_code_cell(source))
         return self.execute_cell(self.nb.cells[-1], len(self.nb.cells) - 1).outputs
 
     def process_message(self, message, *arguments):
-        self.messages.append(message)
         is_output = message["msg_type"] != "execute_input"
         if self.stop_at and is_output and self.stop_at in str(message["content"]):
             self.stop_at = None
