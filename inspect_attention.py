@@ -110,8 +110,8 @@ def inspect_history(lm: LanguageModel, out: Path | None) -> None:
         rows.append([str(step), bits.get(step), *best])
     show(["step", "bits per byte", *(f"best {pattern}" for pattern in ROLES)], rows)
     for pattern, title in ROLES.items():
-        if formed := [f"{head} since step {step}" for step, head in history.formed(pattern)]:
-            print(f"{title}: {', '.join(formed)}")
+        if formed := ", ".join(history.formed(pattern)):
+            print(f"{title}: {formed}")
     if out and out.suffix.lower() in PICTURES:
         from inspection.figures import history_plot, save_figure  # matplotlib is slow to import
 

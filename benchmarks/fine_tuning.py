@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, TokenizersBackend
 
 from benchmarks.common import ROOT, python, split
 
@@ -32,7 +32,7 @@ def command(checkout: Path, train: Path, val: Path, *flags: object) -> None:
 
 def plain_loop(train: Path, val: Path, steps: int) -> None:
     """Fused AdamW at 0.0004, falling to zero, under bf16 autocast."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = TokenizersBackend.from_pretrained(MODEL)  # the same tokens as Heed
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ids, held = (torch.tensor(tokenizer.encode(path.read_text("utf-8"))) for path in (train, val))
     rows = ids.unfold(0, CONTEXT, CONTEXT)

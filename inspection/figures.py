@@ -77,8 +77,11 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
     figure = Figure((width, height))
     figure.subplots_adjust(0, 0, 1, top=1 - 0.4 / height, wspace=0.08)
     for index, each in enumerate(heads):
-        axes = figure.add_subplot(rows, columns, index + 1, xlabel="Keys", ylabel="Queries")
-        axes.set_title(f"Head {dotted(each)} {role(scores, each)}", size=min(12, 5 * side), y=1)
+        axes = figure.add_subplot(rows, columns, index + 1)
+        axes.set_xlabel("Keys")
+        axes.set_ylabel("Queries")
+        title = f"Head {dotted(each)} {role(scores, each)}"
+        axes.set_title(title, size=min(12, 5 * side), y=1)
         # Each block shows its largest weight, so that thin diagonals survive.
         cells = F.adaptive_max_pool2d(heads[each].where(maps.mask, -1)[None], blocks)
         image = axes.imshow(
@@ -100,7 +103,15 @@ def heatmaps(maps: Maps, head: Head | None) -> Figure:
         for query, key in maps.mask.nonzero().tolist():
             weight = heads[head][query, key]
             ink = "white" if weight > 0.65 else "black"
-            axes.text(key, query, f"{weight:.2f}", color=ink, size=8, ha="center", va="center")
+            axes.text(
+                key,
+                query,
+                f"{weight:.2f}",
+                color=ink,
+                size=8,
+                ha="center",
+                va="center",
+            )
     figure.colorbar(
         image,
         ax=figure.axes,
@@ -117,9 +128,10 @@ def link_bars(maps: Maps, link: Words, head: Head | None) -> Figure:
     """For the best few heads or for one, how much the link's query reads each word."""
     scores = maps.lm.heads()
     reading, keys = maps.reading(*link)
-    heads = [head] if head else [found[:2] for found in maps.link(*link)[:LINK_HEADS]]
-    strongest = np.max([reading[head] for head in heads], 0).argsort()[-LINK_WORDS:]
-    words = sorted({*keys, *strongest.tolist()})
+    best = [found[:2] for found in maps.link(*link)]
+    heads = [head] if head else best[:LINK_HEADS]
+    most = np.max([reading[head] for head in heads], 0)
+    words = sorted({*keys, *most.argsort()[-LINK_WORDS:]})
     labels = maps.pieces.words().labels()
     names = [f"\u200e{drawn(labels[word])} ({word})" for word in words]
     colours = ["C1" if word in keys else "C0" for word in words]
@@ -130,7 +142,8 @@ def link_bars(maps: Maps, link: Words, head: Head | None) -> Figure:
         weights = reading[head].numpy()
         axes = figure.add_subplot(1, len(heads), index + 1, xlim=(0, 1))
         axes.set_title(f"Head {dotted(head)}: {weights[keys].sum():.2f}\n{role(scores, head)}")
-        axes.bar_label(axes.barh(names, weights[words], color=colours), fmt="%.2f")
+        bars = axes.barh(names, weights[words], color=colours)
+        axes.bar_label(bars, fmt="%.2f")
         axes.invert_yaxis()
         axes.label_outer()
     return figure
@@ -148,7 +161,8 @@ def history_plot(history: History) -> Figure:
         for layer, head in ranked(scores[-1])[:3]:
             axes.plot(history.steps, scores[:, layer, head], ".-", label=f"{layer}.{head}")
         axes.axhline(CUT_OFF, color="0.5", linestyle=":")
-        axes.set(ylabel=ROLES[pattern], ylim=(0, 1.05))
+        axes.set_ylabel(ROLES[pattern])
+        axes.set_ylim(0, 1.05)
         axes.legend(title="head")
     figure.supxlabel("step")
     return figure

@@ -1,7 +1,7 @@
 """What each head does, and when it came to do so."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr
 from functools import cached_property
 from pathlib import Path
@@ -90,7 +90,9 @@ def shares(output: Tensor, project: Callable) -> Tensor:
 def head_scores(model: GPT, counts: Tensor, text: Tensor | list) -> Scores:
     """The patterns' scores, entropy in nats, and each head's `share` of its layer's output."""
     config = model.config
-    on_repeats, on_text = (watch(model, ids)[1] for ids in probes(config, counts, text))
+    repeats, start = probes(config, counts, text)
+    _, on_repeats = watch(model, repeats)
+    _, on_text = watch(model, start)
     # In a user's network, a layer that never attends scores 0, and one of another class is
     # measured before its output projection.
     scores = {name: torch.zeros(config.layers, config.heads) for name in MEASURES}
@@ -98,12 +100,12 @@ def head_scores(model: GPT, counts: Tensor, text: Tensor | list) -> Scores:
         part.layer: part.output for part in model.modules() if isinstance(part, Attention)
     }
     for layer in on_text:
-        output, weights = by_formula(config, on_text[layer])
-        found = pattern_scores(by_formula(config, on_repeats[layer])[1], weights)
+        _, repeat_weights = by_formula(config, on_repeats[layer])
+        output, text_weights = by_formula(config, on_text[layer])
         output = output.type_as(model.embedding.weight)
-        found["share"] = shares(output, projections.get(layer, torch.clone))
-        for name in found:
-            scores[name][layer] = found[name]
+        scores["share"][layer] = shares(output, projections.get(layer, torch.clone))
+        for name, score in pattern_scores(repeat_weights, text_weights).items():
+            scores[name][layer] = score
     return scores
 
 
@@ -149,10 +151,13 @@ class History:
             (line["step"], line["bits_per_byte"]) for line in lines if "bits_per_byte" in line
         ]
 
-    def formed(self, pattern: str) -> list[tuple[int, str]]:
-        """The step from which each head has stayed above the cut-off, earliest first."""
-        stays = (self.scores[pattern] >= CUT_OFF).flip(0).cumprod(0).sum(0)
-        return [(self.steps[-stays[head]], dotted(head)) for head in ranked(stays) if stays[head]]
+    def formed(self, pattern: str) -> Iterator[str]:
+        """The heads that have stayed above the cut-off, and since when, earliest first."""
+        above = self.scores[pattern] >= CUT_OFF
+        stays = above.flip(0).cumprod(0).sum(0)  # the length of the last unbroken stretch
+        for head in ranked(stays):
+            if stays[head]:
+                yield f"{dotted(head)} since step {self.steps[-stays[head]]}"
 
     def numbers(self) -> dict:
         return {"steps": self.steps, "validations": self.validations} | rounded(self.scores)
@@ -167,8 +172,9 @@ class Subject(Sampler):
         self.step = checkpoint.step
         self.opening = self.tokenizer.opening if self.prompter.lines else None  # of each item
         # Pages and figures get shared, so they name the folder and not the path to it.
-        name = checkpoint.name
-        self.name = name if is_hub(name) or not name else Path(name).expanduser().resolve().name
+        self.name = checkpoint.name
+        if self.name and not is_hub(self.name):
+            self.name = Path(self.name).expanduser().resolve().name
 
     def heads(self) -> Scores:
         """Each head's scores, by name, as [layer, head]."""

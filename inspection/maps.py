@@ -225,7 +225,10 @@ class Maps:
         queries, keys = self.pieces.words().link(query, key)
         member = self.membership()[:, : queries.stop]
         rows = member[:, queries].any(1)
-        return {head: x[rows].mean(0) @ member for head, x in self.heads.items()}, keys
+        reading = {}
+        for head, weights in self.heads.items():
+            reading[head] = weights[rows].mean(0) @ member
+        return reading, keys
 
     def link(self, query: str, key: str) -> list[Link]:
         """Heads by how much the first `query` after a `key` reads the nearest `key`."""

@@ -94,7 +94,7 @@ def test_heads_are_scored_at_any_context(context, variant):
 def test_a_head_has_formed_once_it_stays_above_the_cut_off():
     scores = {0: [0.0, 0.5], 10: [0.5, 0.5], 20: [0.1, 0.5], 30: [0.6, 0.5], 40: [0.7, 0.1]}
     lines = [{"step": step, "heads": dict.fromkeys(ROLES, [scores[step]])} for step in scores]
-    assert History(lines).formed("induction") == [(30, "0.0")]
+    assert list(History(lines).formed("induction")) == ["0.0 since step 30"]
     assert not history_plot(History(lines)).axes[0].lines[0].get_xydata().size  # not yet validated
 
 
