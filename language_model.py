@@ -40,7 +40,7 @@ class LanguageModel(Subject):
 
     def attention(self, text: str, generate: int = 0, layer: int | None = None) -> Report:
         """The maps of all layers or of one, over the text and `generate` greedy tokens more."""
-        return Report(self, self.inspected(text, generate), layer)
+        return Report(self, self.inspected(text or "", generate), layer)
 
     def ablate(self, text: str | None = None, generate: int = 0) -> tuple[float, Tensor]:
         """The loss, and its change [layer, head] when a head's output is replaced by its mean."""
