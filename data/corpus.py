@@ -20,13 +20,14 @@ from filelock import FileLock
 from common.files import cache_folder, replacing, write
 from common.messages import HeedError, notice
 from configs.settings import Reading, TextOptions
-from data.sources import TOKEN_FOLDER, Sources, demo_file
+from data.sources import TOKEN_FOLDER, Sources, demo_text
 from data.split import held_out, unseen
 from data.text import BOUNDARY, CHUNK, Text, documents, parallel
 from data.tokenizer import BytePairs, Tokenizer, check_name, read_tokenizer
 
 METHOD = 3  # part of every folder's name: change it when the same files would give other tokens
 SALT = b"2"  # of every digest; runs are compared by their digests, so it never changes
+DEMO = "demo.txt"
 SMALL_VOCABULARY = 2**16  # up to here, a token takes two bytes
 COMMON = 10  # occurrences that earn a character a token of its own
 # Shares of the held-out text that training repeats. A clean book has a little, such as headings.
@@ -49,7 +50,7 @@ class Corpus:
         self.counts = np.array(stored["counts"])  # of each token, in the training split
         self.tokenizer = read_tokenizer(folder / "vocabulary.json")
         dtype = token_type(self.tokenizer)
-        self.train = np.memmap(folder / "train.bin", dtype, "r", shape=stored["train_tokens"])
+        self.train = np.memmap(folder / "train.bin", dtype, "r", shape=self.counts.sum())
         self.val = np.memmap(folder / "val.bin", dtype, "r", shape=stored["val_tokens"])
         self.opening = self.tokenizer.opening if lines else None  # the token before each item
         self.item_tokens = len(self.train) / int(self.counts[self.opening]) if lines else math.inf
@@ -104,16 +105,17 @@ def prepare(
     `earlier` is what the weights have already been trained on, with None for tokens that are gone.
     """
     check_name(options.tokenizer)
+    root = token_folder(options.data_dir)
+    root.mkdir(0o700, parents=True, exist_ok=True)
     if not options.sources:
         notice("no SOURCE given: using the demo text, Python's language reference")
+        write(root / DEMO, demo_text().encode())
     sources, val, files = find_sources(options)
     revisions = [*map(revision, sources.hubs + val.hubs)]
     if not revisions and (options.subset or options.split != "train"):
         raise HeedError("--subset and --split apply only to an hf:NAME data set")
     trains_vocabulary = callable(tokenizer) and options.tokenizer == "bpe"
     nfc = getattr(tokenizer, "nfc", trains_vocabulary)
-    root = token_folder(options.data_dir)
-    root.mkdir(0o700, parents=True, exist_ok=True)
     names = [corpus and corpus.folder.name for corpus in earlier]
     key = METHOD, files, len(sources.seen | val.seen), nfc, names
     memo = root / f"{digest([repr(key).encode()])}.json"
@@ -131,9 +133,9 @@ def prepare(
                 return tokenizer, path.parent.name
         return tokenizer, f"{text}-{tokenizer.digest:.16}"
 
-    with FileLock(f"{memo}.lock"), TemporaryFile(dir=root) as scratch:  # other ranks wait here
-        train = Text(scratch)
-        held = Text(BytesIO())
+    # Other ranks wait at the lock.
+    with FileLock(f"{memo}.lock"), Text(TemporaryFile(buffering=0, dir=root)) as train:
+        held = Text(BytesIO())  # type: ignore[arg-type]
         survey = remembered(memo, revisions)
         if not survey or not kept(options.data_dir, choose(survey)[1]):
             notes = sources.read_into(train, nfc) + val.read_into(held, nfc)
@@ -154,7 +156,7 @@ def prepare(
 def find_sources(options: TextOptions) -> tuple[Sources, Sources, str]:
     """Those to train on, those of --val, and a digest of the files of both."""
     val = Sources(options.val, options)
-    names = options.sources or [demo_file(token_folder(options.data_dir))]
+    names = options.sources or [str(token_folder(options.data_dir) / DEMO)]
     sources = Sources(names, options, val.found)
     return sources, val, digest([sources.fingerprint(), val.fingerprint()])
 
@@ -214,11 +216,9 @@ def write_corpus(folder: Path, tokenizer: Choice, train: Text, held: Text, size:
         tokenizer = BytePairs.named(tokenizer)
     folder.mkdir(0o700, exist_ok=True)
     write(folder / "vocabulary.json", tokenizer.serialise())
-    counts = write_tokens(folder / "train.bin", train, tokenizer)
     stored = {
         "size": size,
-        "counts": counts,
-        "train_tokens": sum(counts),
+        "counts": write_tokens(folder / "train.bin", train, tokenizer),
         "val_tokens": sum(write_tokens(folder / "val.bin", held, tokenizer)),
         "val_bytes": text_bytes(held.blocks()),
     }
@@ -255,7 +255,7 @@ def encode(text: Text, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     def work(block: bytes) -> np.ndarray:
         return tokenizer_for(get_ident()).encode_documents(documents(block))
 
-    if text.size and text.read(text.size - 1) == BOUNDARY:  # no separator after the last document
+    if text.tail(1) == BOUNDARY:  # no separator after the last document
         text.truncate(text.size - 1)
     yield np.array([tokenizer.opening])
     yield from parallel(work, text.blocks(), "tokenising")
@@ -275,10 +275,13 @@ def read_tokens(
     names: Sequence[str], options: Reading, tokenizer: Tokenizer
 ) -> tuple[np.ndarray, int]:
     """All the tokens of some sources, held in memory; and their bytes of text."""
-    text = Text(BytesIO())
+    text = Text(BytesIO())  # type: ignore[arg-type]
     for note in Sources(names, options).read_into(text, tokenizer.nfc):
         notice(note)
-    return np.concatenate([*encode(text, tokenizer)]), text_bytes(text.blocks())
+    size = text_bytes(text.blocks())
+    if not size:
+        raise HeedError("there is no text to score; name a source, or raise any --max-bytes")
+    return np.concatenate([*encode(text, tokenizer)]), size
 
 
 def revision(source: str) -> str | None:

@@ -8,16 +8,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
-from os.path import realpath
+from os.path import expanduser, realpath
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from common.files import is_hub, is_run, write
+from common.files import is_hub, is_run
 from common.messages import HeedError, listing, progress_bar
 from configs.settings import Reading
 from data.tables import Source, pieces
-from data.text import Text, check_encoding, open_bytes, unpacked_name
+from data.text import BOUNDARY, Text, check_encoding, no_empty_documents, open_bytes, unpacked_name
 
 TOKEN_FOLDER = "heed-tokens"
 # What a folder holds besides the user's text, as a .gitignore would say it.
@@ -35,6 +35,7 @@ MARKERS = ("pyvenv.cfg", "conda-meta", MODEL)  # of an environment, or of a mode
 # A private key, or one of Heed's own pages.
 TELLTALE = re.compile(rb"""(?m)(^[ \t]*|["'])-----BEGIN [A-Z0-9 ]*PRIVATE KEY|<title>Heed""")
 PEEK = 8192  # bytes searched for those
+CONTINUATION = bytes(range(0x80, 0xC0))  # of a UTF-8 character, after its first byte
 LONGEST_NAME = 200  # characters that an error shows
 
 
@@ -44,7 +45,6 @@ class Sources:
     def __init__(self, names: Sequence[str], options: Reading, held_out: Sequence = ()) -> None:
         self.names = names
         self.options = options
-        self.named: list[Source] = []  # typed in full: a fault in one of these ends the command
         self.seen: set[Source] = set()  # what is seen and not read is reported as skipped
         found = {realpath(source): source for name in names for source in self.expand(name)}
         self.seen.update(found.values())
@@ -57,11 +57,12 @@ class Sources:
     def expand(self, name: str) -> Sequence[Source]:
         if not isinstance(name, str):
             raise HeedError(f"a source is a path or hf:NAME, not a {type(name).__name__}")
-        path = Path(os.path.expanduser(name))
-        if is_hub(name) or os.path.isfile(path):  # unlike Path's, this takes any name
-            self.named.append(name if is_hub(name) else path)
-            return self.named[-1:]
-        if os.path.isdir(path):
+        path = Path(expanduser(name))
+        if is_hub(name):
+            return [name]
+        if os.path.isfile(path):  # unlike Path's, this takes any name
+            return [path]
+        if name and os.path.isdir(path):  # to Path, an empty name is the working folder
             if is_run(path) or (path / MODEL).exists():
                 raise HeedError(
                     f"{name} is a model, not text; give each its own `heed eval`, or use "
@@ -70,7 +71,7 @@ class Sources:
             # A corpus is often git-ignored itself, so ignore files never leave its folder empty.
             return self.walk(path, []) or self.walk(path, None)
         found = []
-        for match in sorted(map(Path, glob.glob(str(path), recursive=True))):
+        for match in sorted(map(Path, glob.glob(expanduser(name), recursive=True))):
             if not any(map(is_heeds, [match, *match.parents])):
                 found += [match] if match.is_file() else self.walk(match, [])
         if not found:
@@ -91,24 +92,30 @@ class Sources:
         return found
 
     def read_into(self, text: Text, nfc: bool) -> list[str]:
-        """Returns what to tell the user. A file that proves unreadable is taken back whole."""
+        """Returns what to tell the user. A faulty file is refused if named, else taken back."""
         check_encoding(self.files, self.options.encoding)
         most = self.options.max_bytes or sys.maxsize
+        named = {realpath(expanduser(name)) for name in self.names}
         read = set()
         errors = []
         with progress_bar("reading", None) as advance:
             for source in self.found:
                 before = text.size
-                if before >= most:
+                room = most - before
+                if room <= 0:
                     break
                 try:
-                    for piece in pieces(source, self.options, most - before, nfc):
-                        text.append(piece)
+                    for piece in no_empty_documents(pieces(source, self.options, nfc)):
+                        if len(piece) > room:  # it ends with a whole character
+                            whole = piece[: room + 1].rstrip(CONTINUATION)[:-1]
+                            text.write(whole.rstrip(BOUNDARY) + BOUNDARY)
+                            break
+                        room -= text.write(piece)
                         advance(len(piece))
                     read.add(source)
                 except HeedError as error:
                     errors.append(f"{source}: {error}")
-                    if source in self.named:
+                    if realpath(source) in named:
                         raise HeedError(errors[-1]) from None
                     text.truncate(before)
         skipped = sorted(Path(source).name for source in self.seen - read)
@@ -175,9 +182,3 @@ def demo_text() -> str:
     return "\n\n".join(
         {" ".join(part.split()): part for part in paragraphs if part.strip()}.values()
     )
-
-
-def demo_file(folder: Path) -> str:
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    write(folder / "demo.txt", demo_text().encode())
-    return str(folder / "demo.txt")

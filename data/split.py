@@ -103,15 +103,17 @@ def hold_out(text: Text, whole: int) -> list[bytes]:
     # Enough for a steady score, and never a large part.
     wanted = min(text.size // 10, int(50 * math.sqrt(text.size)), MOST_HELD)
     size = min(PASSAGE, wanted / FEWEST_PASSAGES)
+    share = wanted / text.size
+    most = min(text.size, CHUNK) / 2  # of a block; more is one passage, over and over
     passages: list[bytes] = []
 
     def divide(block: bytes) -> bytes:
         lines = Lines(block)
         cuts = lines.passages(size, whole)
         edges = lines.edges[cuts]
-        chosen = lines.hashes_between(lines.bounds[cuts]) < wanted / text.size * HASHES
+        chosen = lines.hashes_between(lines.bounds[cuts]) < share * HASHES
         taken = chosen.repeat(np.diff(edges))
-        if np.count_nonzero(taken) > min(text.size, CHUNK) / 2:  # one passage, over and over
+        if np.count_nonzero(taken) > most:
             return block
         spans = compress(pairwise(edges.tolist()), chosen)
         passages.extend(block[start:end] for start, end in spans)
@@ -120,7 +122,7 @@ def hold_out(text: Text, whole: int) -> list[bytes]:
 
     text.replace(no_empty_documents(parallel(divide, text.blocks())))
     if sum(map(len, passages)) < wanted / 4:  # too few of them differ, so the end is held out
-        tail = text.read(max(0, text.size - wanted - whole))
+        tail = text.tail(wanted + whole)
         # From the start of a short document, or else from inside a long one.
         document = tail.rfind(BOUNDARY, 0, -wanted) + 1
         start = document or cut(tail[:-1], len(tail) - wanted)

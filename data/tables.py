@@ -5,28 +5,19 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import chain, islice, pairwise, zip_longest
+from functools import lru_cache, partial
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from common.messages import HeedError, listing, notice
+from common.options import without
 from configs.settings import Reading
-from data.text import (
-    BOUNDARY,
-    MAX_RECORD,
-    PIECE,
-    no_empty_documents,
-    open_bytes,
-    read_text,
-    read_whole,
-    suffix,
-)
+from data.text import BOUNDARY, LINE, MAX_RECORD, PIECE, open_bytes, read_text, suffix
 from data.tokenizer import composed
 
 WORDS = ("content", "value", "parts", "text")  # where a turn of a conversation has its words
 END_OF_TEXT = re.compile(rb"<\|endoftext\|>(?:\s*<\|endoftext\|>)*[ \t]*(?:\n+|\Z)")
-CONTINUATION = bytes(range(0x80, 0xC0))  # of a UTF-8 character, after its first byte
 
 Source = Path | str  # a file, or "hf:NAME"
 
@@ -39,22 +30,14 @@ DOUBLED_QUOTE = re.compile(r'(^|\t)"[^"\t]*""')
 OPEN_QUOTE = re.compile('"[^"]*')
 SPACED_QUOTE = r'(?m)(^|[%s]) +"\w'
 TWO_VALUES = re.compile(r'[]}"] *\n\s*[\[{"]')  # inside one, a comma or colon would stand between
+JSON = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is pandas' empty cell
 
 Names = Sequence[str]
 
 
-def pieces(source: Source, options: Reading, room: int, nfc: bool) -> Iterator[bytes]:
-    """About `room` bytes of the source's text at most, with a boundary after each document."""
-    for piece in no_empty_documents(raw_pieces(source, options, nfc)):
-        if len(piece) > room:
-            whole = piece[: room + 1].rstrip(CONTINUATION)[:-1]  # ends with a whole character
-            yield whole.rstrip(BOUNDARY) + BOUNDARY
-            return
-        yield piece
-        room -= len(piece)
+def pieces(source: Source, options: Reading, nfc: bool) -> Iterator[bytes]:
+    """The source's text, with a boundary after each document."""
 
-
-def raw_pieces(source: Source, options: Reading, nfc: bool) -> Iterator[bytes]:
     def encoded(text: str) -> bytes:
         text = composed(text) if nfc else text
         return END_OF_TEXT.sub(BOUNDARY, text.encode(errors="replace"))  # JSON has lone surrogates
@@ -64,9 +47,9 @@ def raw_pieces(source: Source, options: Reading, nfc: bool) -> Iterator[bytes]:
     elif reader := READERS.get(suffix(source)):
         texts = map(row_text, reader(source, options))
     elif options.lines:
-        texts = map(str.rstrip, read_text(source, options.encoding, by_line=True))
+        texts = map(str.rstrip, read_text(source, options.encoding, LINE))
     else:
-        yield from map(encoded, read_text(source, options.encoding))
+        yield from map(encoded, read_text(source, options.encoding, PIECE))
         yield BOUNDARY
         return
     for text in filter(str.strip, texts):
@@ -82,7 +65,10 @@ def cell_text(cell: Any) -> str:
     if is_conversation(cell):
         return joined(map(turn_text, cell))
     if isinstance(cell, list | dict | bytes):
-        raise HeedError(f"expected text and found {cell!r:.60}; choose a field with --column")
+        raise HeedError(
+            f"expected text and found {cell!r:.60}; "
+            "choose a field with --column, or save one record on each line"
+        )
     return words(cell)
 
 
@@ -133,7 +119,7 @@ def is_conversation(value: Any) -> bool:
 
 def csv_rows(path: Path, options: Reading) -> Iterator[list]:
     def lines(start: int = 0) -> Iterator[str]:
-        return islice(read_text(path, options.encoding, by_line=True), start, None)
+        return islice(read_text(path, options.encoding, LINE), start, None)
 
     csv.field_size_limit(MAX_RECORD)
     wanted = options.column or ["text"]  # a cell cannot hold a conversation
@@ -207,9 +193,12 @@ def is_quoted(lines: Iterator[str]) -> bool:
 
 
 def json_rows(path: Path, options: Reading) -> Iterator[list]:
-    values = json_values(path, options.encoding)
-    first = [*islice(values, 2)]
-    records = unpack(first[0], options.column) if len(first) == 1 else chain(first, values)
+    """A record on each line, or one value in all. `datasets` writes lines under the name .json."""
+    read = partial(read_text, path, options.encoding)
+    if suffix(path) == ".json" and not TWO_VALUES.search(next(read(PIECE), "")):
+        records = unpack(parsed("".join(read(MAX_RECORD))), options.column)
+    else:
+        records = (parsed(line, above) for above, line in enumerate(read(LINE)) if line.strip())
     chosen = lru_cache(columns)  # most records have the same fields
     for record in records:
         if isinstance(record, dict):
@@ -218,66 +207,54 @@ def json_rows(path: Path, options: Reading) -> Iterator[list]:
             yield [record]
 
 
-def json_values(path: Path, encoding: str) -> Iterator[Any]:
-    """A value on each line, or one in all. `datasets` writes lines under the name .json."""
-    texts: Iterable[str] = read_text(path, encoding, by_line=True)
-    if suffix(path) == ".json" and not TWO_VALUES.search(next(read_text(path, encoding), "")):
-        texts = [read_whole(path, encoding)]
-    decoder = json.JSONDecoder(parse_constant=lambda _: None)  # NaN is pandas' empty cell
-    for above, text in enumerate(texts):
-        try:
-            if text.strip():
-                yield decoder.decode(text.rstrip())
-        except (ValueError, RecursionError) as error:
-            raise HeedError(
-                f"line {above + getattr(error, 'lineno', 1)} is not valid JSON; "
-                "a .json file holds one value, and a .jsonl file one on each line"
-            ) from None
+def parsed(text: str, above: int = 0) -> Any:
+    try:
+        return JSON.decode(text.rstrip())
+    except (ValueError, RecursionError) as error:
+        raise HeedError(
+            f"line {above + getattr(error, 'lineno', 1)} is not valid JSON; "
+            "a .json file holds one value, and a .jsonl file one on each line"
+        ) from None
 
 
 def unpack(value: Any, wanted: Names) -> Iterable:
-    """The records in a file's one value."""
+    """The records in a file's one value. If it has none, the value, for the error to describe."""
     match value:
-        case list() if not is_conversation(value) or are_records(value, wanted):
+        case list():
             return value
         case {"columns": [*names], "data": [[*_], *_] as rows}:
             return (dict(zip(map(str, names), row, strict=False)) for row in rows)
-        case dict() if matching(value, wanted):  # one record, or whole columns
-            names = columns(value, wanted)
-            table = [column_cells(value[name]) for name in names]
-            rows = (dict(zip(names, row, strict=True)) for row in zip_longest(*table))
-            rest = {name: value[name] for name in value if name not in names}
-            beside = (part for part in record_lists(rest) if are_records(part, wanted))
-            return chain(rows if all(table) else [value], *beside)
-        case dict() if "".join(value).isdigit() or are_records(value.values(), wanted):
-            return value.values()
-        case dict() if lists := [*record_lists(value)]:
-            return chain(*lists)
+        case dict() if matching(value, wanted):
+            if are_objects(value.values()):  # {column: {row: cell}}
+                rows = dict.fromkeys(chain(*value.values()))
+                return ({name: value[name].get(row) for name in value} for row in rows)
+            inside = listed(without(value, {*columns(value, wanted)}))
+            return [value, *(part for part in inside if is_record(part, wanted))]
+        case dict():
+            found = [is_record(part, wanted) for part in value.values()]
+            if all(found) or "".join(value).isdigit():  # {row: record} or {row: cell}
+                return value.values()
+            records = [*listed(without(value, {"schema"}))]  # which pandas writes beside "data"
+            if records and are_objects(records) and not any(found):
+                return records
     return [value]
 
 
-def column_cells(value: Any) -> Iterable:
-    """Nothing, if the value is a single cell."""
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list) and not is_conversation(value) else []
+def is_record(value: Any, wanted: Names) -> bool:
+    return isinstance(value, dict) and bool(matching(value, wanted))
 
 
-def are_records(values: Iterable, wanted: Names) -> bool:
-    return all(isinstance(value, dict) and matching(value, wanted) for value in values)
+def are_objects(values: Iterable) -> bool:
+    return all(isinstance(value, dict) for value in values)
 
 
-def record_lists(wrapper: dict) -> Iterator[list]:
-    """All the lists of objects or strings in it, so that none is passed over in silence."""
-    for name, part in wrapper.items():
-        if isinstance(part, dict) and name != "schema":  # which pandas writes beside "data"
-            yield from record_lists(part)
+def listed(wrapper: dict) -> Iterator:
+    """All that is in its lists but numbers, so that no text is passed over in silence."""
+    for part in wrapper.values():
+        if isinstance(part, dict):
+            yield from listed(part)
         elif isinstance(part, list):
-            kinds = {*map(type, part)}
-            if name == "data" or dict in kinds:
-                yield part
-            elif str in kinds:  # a column, which is read only if --column names it
-                yield [wrapper]
+            yield from (item for item in part if isinstance(item, dict | list | str))
 
 
 def arrow_rows(path: Path, options: Reading) -> Iterator[tuple]:
@@ -321,6 +298,13 @@ def hub_rows(source: str, options: Reading) -> Iterator[tuple]:
         raise HeedError(f"{reason.rstrip('.')}; {remedy}") from None
 
 
-READERS: dict[str, Callable] = dict.fromkeys([".csv", ".tsv"], csv_rows)
-READERS |= dict.fromkeys([".json", ".jsonl", ".ndjson"], json_rows)
-READERS |= dict.fromkeys([".parquet", ".arrow", ".feather"], arrow_rows)
+READERS: dict[str, Callable] = {
+    ".csv": csv_rows,
+    ".tsv": csv_rows,
+    ".json": json_rows,
+    ".jsonl": json_rows,
+    ".ndjson": json_rows,
+    ".parquet": arrow_rows,
+    ".arrow": arrow_rows,
+    ".feather": arrow_rows,
+}

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from xopen import xopen
 
@@ -25,40 +25,38 @@ SAMPLE = 2**23  # bytes that a vocabulary is trained on
 CUTS = (rb"\S(?= )", rb"\n(?=\S)", rb"(?=[^\x80-\xbf])")
 
 PIECE = 2**20  # characters of plain text read at once
+LINE = 0  # in place of PIECE: no more than a line
 MAX_RECORD = 2**28  # characters in a line, a row or a file that has to be held whole
-COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+COMPRESSED = r"\.(gz|gzip|bz2|xz|zst)$"
 PACKAGED = (b"%PDF-", b"{\\rtf", b"PK\3\4", b"\xd0\xcf\x11\xe0")  # how such files begin
 
 
-class Text:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.size = 0
+class Text(io.BufferedRandom):
+    """Documents with a boundary after each, in a scratch file or in memory."""
 
-    def append(self, piece: bytes) -> None:
-        self.size += self.file.write(piece)
+    @property
+    def size(self) -> int:
+        """Moves to the end, so a write appends. Only for the thread that reads and writes."""
+        return self.seek(0, io.SEEK_END)
 
-    def truncate(self, size: int) -> None:
-        self.size = self.file.truncate(self.file.seek(size))
-
-    def read(self, start: int, size: int = -1) -> bytes:
-        self.file.seek(start)
-        return self.file.read(size)
+    def tail(self, size: int) -> bytes:
+        self.seek(max(0, self.size - size))
+        return self.read()
 
     def blocks(self) -> Iterator[bytes]:
         """A document that fits in a block is never cut."""
-        start = 0
-        while block := self.read(start, CHUNK + REACH):
+        start = self.seek(0)
+        while block := self.read(CHUNK + REACH):
             end = block.rfind(BOUNDARY) + 1 or cut(block, CHUNK)
             yield block[:end]
-            start += end
+            start = self.seek(start + end)
 
     def replace(self, parts: Iterable[bytes]) -> None:
         """In place, so the parts may be what is kept of the blocks while those are being read."""
         end = 0
         for part in parts:
-            self.file.seek(end)
-            end += self.file.write(part)
+            self.seek(end)
+            end += self.write(part)
         self.truncate(end)
 
     def sample(self) -> Iterator[str]:
@@ -79,12 +77,11 @@ def documents(block: bytes) -> list[str]:
 
 
 def no_empty_documents(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    last = BOUNDARY
+    last = BOUNDARY  # the byte before the piece
     for piece in pieces:
-        if last.endswith(BOUNDARY):
-            piece = piece.lstrip(BOUNDARY)
-        yield BOUNDARIES.sub(BOUNDARY, piece)
-        last = piece or last
+        joined = BOUNDARIES.sub(BOUNDARY, last + piece)
+        yield joined[1:]
+        last = joined[-1:]
 
 
 def parallel(function: Callable, blocks: Iterable[bytes], title: str = "splitting") -> Iterator:
@@ -102,7 +99,7 @@ def parallel(function: Callable, blocks: Iterable[bytes], title: str = "splittin
 
 def unpacked_name(path: Path) -> str:
     """In lower case, and without the ending of any compression."""
-    return (path.stem if path.suffix.lower() in COMPRESSED else path.name).lower()
+    return re.sub(COMPRESSED, "", path.name.lower())
 
 
 def suffix(path: Path) -> str:
@@ -122,20 +119,21 @@ def open_bytes(path: Path) -> Iterator[Any]:
         raise HeedError(f"it cannot be read, or is damaged ({first_line(error)})") from None
 
 
-def read_text(path: Path, encoding: str, by_line: bool = False) -> Iterator[str]:
-    """Lines, or pieces that end with a line where they can."""
+def read_text(path: Path, encoding: str, size: int) -> Iterator[str]:
+    """Pieces of `size` characters and, within reason, the rest of the line."""
     with open_bytes(path) as raw:
         if raw.peek(8).startswith(PACKAGED):
             raise HeedError("it is a PDF, an office file or an archive; save it as text or CSV")
         file = io.TextIOWrapper(raw, encoding)
-        rest = MAX_RECORD + 1 if by_line else PIECE
-        offset = 0
+        mark = "\ufeff"  # of the byte order, and only at the very start
         try:
-            while piece := file.read(0 if by_line else PIECE) + file.readline(rest):
+            while piece := file.read(size) + file.readline(size or MAX_RECORD + 1):
                 if "\0" in piece:  # a binary file, or UTF-16 read as bytes
-                    raise not_text(encoding, f"a NUL at offset {offset + piece.index(chr(0))}")
-                yield bounded(piece if offset else piece.removeprefix("\ufeff"))
-                offset += len(piece)
+                    raise not_text(encoding, f"a NUL before byte {raw.tell()}")
+                if len(piece) > MAX_RECORD:
+                    raise HeedError(f"it has a record of over {MAX_RECORD:,} characters; split it")
+                yield piece.removeprefix(mark)
+                mark = ""
         except UnicodeDecodeError as error:
             at = raw.tell() - len(error.object) + error.start
             raise not_text(encoding, f"at byte {at}") from None
@@ -148,25 +146,13 @@ def not_text(encoding: str, where: str) -> HeedError:
     )
 
 
-def bounded(record: str) -> str:
-    if len(record) > MAX_RECORD:
-        raise HeedError(f"it has a record of over {MAX_RECORD:,} characters; split it up")
-    return record
-
-
-def read_whole(path: Path, encoding: str) -> str:
-    pieces = islice(read_text(path, encoding), MAX_RECORD // PIECE + 1)
-    return bounded("".join(pieces))
-
-
 def read_utf8(path: Path) -> str:
     """A small file of prompts, or of text to inspect."""
-    if path.stat().st_size > MAX_RECORD:
-        raise HeedError(f"{path} is over {MAX_RECORD:,} bytes; use a part of it")
     try:
-        text = read_whole(path, "utf-8")
-    except HeedError:
-        raise HeedError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        text = "".join(read_text(path, "utf-8", MAX_RECORD))
+    except HeedError as error:
+        cause = str(error).partition(";")[0]  # its remedy names a flag of `train`
+        raise HeedError(f"{path}: {cause}; give a small file of UTF-8 text") from None
     if not text.strip():
         raise HeedError(f"{path} is empty")
     return text
@@ -188,6 +174,6 @@ def check_encoding(paths: list[Path], encoding: str) -> None:
 
 def is_utf8_beyond_ascii(path: Path) -> bool:
     try:  # to its end, where it may yet prove to be something else
-        return False in {piece.isascii() for piece in read_text(path, "utf-8")}
+        return False in {piece.isascii() for piece in read_text(path, "utf-8", PIECE)}
     except HeedError:
         return False

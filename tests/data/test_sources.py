@@ -115,13 +115,26 @@ def test_a_model_is_no_source(saved, mark):
 
 @pytest.mark.parametrize(
     "source",
-    ["The text\nitself. " * 999, "Is it * [text]? " * 999, "a\0b", "~nobody-here/a", 7, b"a"],
-    ids=["text", "text like a glob", "nul", "no such user", "number", "bytes"],
+    ["The text\nitself. " * 999, "Is it * [text]? " * 999, "a\0b", "~nobody-here/a", "", 7, b"a"],
+    ids=["text", "text like a glob", "nul", "no such user", "empty", "number", "bytes"],
 )
 def test_what_is_no_path_gets_one_short_line(source):
     with pytest.raises(HeedError, match="no such file|a source is a path") as caught:
         read_tokens([source], Reading(), BytePairs.named("bytes"))
     assert len(str(caught.value)) < 300 and "\n" not in str(caught.value)
+
+
+def test_nothing_to_score_is_refused(saved):
+    for sources in ([], [saved({"a.txt": ARABIC})]):
+        with pytest.raises(HeedError, match="no text to score"):
+            read(*sources, max_bytes=1)
+
+
+def test_a_named_file_is_known_by_any_path_to_it(saved, monkeypatch):
+    folder = saved(named("a.txt") | {"budget.csv": "item,cost\nink,3"})
+    monkeypatch.chdir(folder)
+    with pytest.raises(HeedError, match="^[^;]*budget.csv: there must be one column"):
+        read("budget.csv", folder)
 
 
 def test_a_file_that_fails_is_skipped_whole_unless_it_was_named(saved, capsys):
