@@ -33,6 +33,8 @@ def absolute(name: str) -> str:
     """The same source, as seen from any working directory."""
     if is_hub(name):
         return "hf:" + os.path.abspath(name[3:]) if os.path.isdir(name[3:]) else name
+    if not name:  # as from a variable that is not set; it must not stand for the working folder
+        raise HeedError("a path is empty; give . for the working folder")
     name = os.path.expanduser(name)
     if os.path.exists(name) or glob.escape(name) == name:
         return os.path.abspath(name)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -196,9 +196,11 @@ def json_rows(path: Path, options: Reading) -> Iterator[list]:
     """A record on each line, or one value in all. `datasets` writes lines under the name .json."""
     read = partial(read_text, path, options.encoding)
     if suffix(path) == ".json" and not TWO_VALUES.search(next(read(PIECE), "")):
-        records = unpack(parsed("".join(read(MAX_RECORD))), options.column)
+        values: Iterator = map(parsed, ["".join(read(MAX_RECORD))])
     else:
-        records = (parsed(line, above) for above, line in enumerate(read(LINE)) if line.strip())
+        values = (parsed(line, above) for above, line in enumerate(read(LINE)) if line.strip())
+    first = [*islice(values, 2)]
+    records = unpack(first[0], options.column) if len(first) == 1 else chain(first, values)
     chosen = lru_cache(columns)  # most records have the same fields
     for record in records:
         if isinstance(record, dict):
@@ -218,43 +220,50 @@ def parsed(text: str, above: int = 0) -> Any:
 
 
 def unpack(value: Any, wanted: Names) -> Iterable:
-    """The records in a file's one value. If it has none, the value, for the error to describe."""
+    """The records in a file's one value."""
     match value:
-        case list():
+        case list() if not is_conversation(value) or are_records(value, wanted):
             return value
         case {"columns": [*names], "data": [[*_], *_] as rows}:
             return (dict(zip(map(str, names), row, strict=False)) for row in rows)
-        case dict() if matching(value, wanted):
-            if are_objects(value.values()):  # {column: {row: cell}}
-                rows = dict.fromkeys(chain(*value.values()))
-                return ({name: value[name].get(row) for name in value} for row in rows)
-            inside = listed(without(value, {*columns(value, wanted)}))
-            return [value, *(part for part in inside if is_record(part, wanted))]
-        case dict():
-            found = [is_record(part, wanted) for part in value.values()]
-            if all(found) or "".join(value).isdigit():  # {row: record} or {row: cell}
-                return value.values()
-            records = [*listed(without(value, {"schema"}))]  # which pandas writes beside "data"
-            if records and are_objects(records) and not any(found):
-                return records
+        case dict() if matching(value, wanted):  # one record, or whole columns
+            names = columns(value, wanted)
+            table = [column_cells(value[name]) for name in names]
+            rows = (dict(zip(names, row, strict=True)) for row in zip_longest(*table))
+            rest = record_lists(without(value, {*names}), wanted)
+            beside = (part for part in rest if are_records(part, wanted))
+            return chain(rows if all(table) else [value], *beside)
+        case dict() if "".join(value).isdigit() or are_records(value.values(), wanted):
+            return value.values()
+        case dict() if lists := [*record_lists(value, wanted)]:
+            return chain(*lists)
     return [value]
 
 
-def is_record(value: Any, wanted: Names) -> bool:
-    return isinstance(value, dict) and bool(matching(value, wanted))
+def column_cells(value: Any) -> Iterable:
+    """Nothing, if the value is a single cell."""
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) and not is_conversation(value) else []
 
 
-def are_objects(values: Iterable) -> bool:
-    return all(isinstance(value, dict) for value in values)
+def are_records(values: Iterable, wanted: Names) -> bool:
+    return all(isinstance(value, dict) and matching(value, wanted) for value in values)
 
 
-def listed(wrapper: dict) -> Iterator:
-    """All that is in its lists but numbers, so that no text is passed over in silence."""
-    for part in wrapper.values():
-        if isinstance(part, dict):
-            yield from listed(part)
+def record_lists(wrapper: dict, wanted: Names) -> Iterator[list]:
+    """All that may be text in it, so that none is passed over in silence."""
+    for name, part in wrapper.items():
+        if are_records([part], wanted):
+            yield [part]
+        elif isinstance(part, dict) and name != "schema":  # which pandas writes beside "data"
+            yield from record_lists(part, wanted)
         elif isinstance(part, list):
-            yield from (item for item in part if isinstance(item, dict | list | str))
+            kinds = {*map(type, part)}
+            if name == "data" or dict in kinds:
+                yield part
+            elif kinds & {str, list}:  # a column, which is read only if --column names it
+                yield [wrapper]
 
 
 def arrow_rows(path: Path, options: Reading) -> Iterator[tuple]:

@@ -44,6 +44,11 @@ def test_a_mistake_is_reported_before_any_text_is_read(arguments, message, cli, 
     assert not list(tmp_path.iterdir())
 
 
+def test_an_empty_path_is_not_the_working_folder(cli, tmp_path):
+    with pytest.raises(HeedError, match="a path is empty"):
+        cli("train", "", "--out", tmp_path / "run")
+
+
 def test_flags_override_a_file(tmp_path):
     file = tmp_path / "mine.yaml"
     file.write_bytes(

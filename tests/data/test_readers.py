@@ -89,7 +89,9 @@ def test_json_in_its_usual_shapes(read):
         == read("a.JSONL.gz", gzip.compress(lines.encode()))
         == CELLS
     )
-    for content in (records, CELLS, {"version": 1, "data": records}):
+    lone = {"train": records[:-1], "more": records[-1]}
+    wrapped = [{"version": 1, "data": records}, {"text": CELLS}, {"data": CELLS}, lone]
+    for content in (records, CELLS, *wrapped):
         assert read("a.json", json.dumps(content)) == CELLS
 
 
@@ -131,11 +133,6 @@ def test_parquet_and_a_local_data_set(tmp_path):
         ("a.csv", "review\nplease call, text, or write\na, b, c", "columns are review"),
         ("a.json", '{"train": [{"text": "a"}], "more": ["b"]}', "columns are train, more"),
         ("a.json", '{"train": [{"text": "a"}], "more": [["b"]]}', "columns are train, more"),
-        ("a.json", '{"train": [{"text": "a"}], "more": {"text": "b"}}', "columns are train, more"),
-        ("a.json", '{"data": ["a", "b"]}', "columns are data"),
-        ("a.json", '{"text": ["a", "b"]}', "one record on each line"),
-        ("a.jsonl", '[{"text": "a"}, {"text": "b"}]', "one record on each line"),
-        ("a.json", '[{"role": "user", "content": "a"}]', "columns are role, content"),
         ("a.csv", "user,messages\nali,31", "called text"),
         ("a.jsonl", '{"messages": [{"role": "user", "said": "x"}]}', "has .'role', 'said'"),
         pytest.param("a.json", "[" * 10**5, "not valid JSON", id="deep"),
@@ -242,7 +239,7 @@ WRITERS = {
     "lone.tsv": lambda table, path: table["text"].to_csv(path, sep="\t", index=False),
     "all.tsv": lambda table, path: table.to_csv(path, sep="\t", quoting=1),
     "a.json": lambda table, path: table.to_json(path),
-    "a.jsonl": lambda table, path: table.to_json(path, orient="records", lines=True),
+    "a.jsonl": lambda table, path: table.to_json(path),
     "series.json": lambda table, path: table["text"].to_json(path),
     "a.parquet": lambda table, path: table.to_parquet(path),
     "a.parquet.gzip": lambda table, path: table.to_parquet(path, compression="gzip"),
@@ -277,7 +274,7 @@ def test_conversations_are_a_turn_a_line(read, tmp_path):
     wanted = [f"user: Hello\nassistant: {ARABIC}"]
     assert read("a.jsonl", "\n".join(map(json.dumps, records))) == wanted * 3
     assert read("a.json", json.dumps(records)) == wanted * 3
-    assert read("a.json", json.dumps(records[0])) == wanted
+    assert read("a.json", json.dumps(records[0])) == read("a.json", json.dumps(messages)) == wanted
     table = pandas.DataFrame({"chat": [messages]})
     table.to_parquet(tmp_path / "b.parquet")
     assert read("b.parquet", column=("chat",)) == wanted
