@@ -35,6 +35,7 @@ KEYWORDS = {
     r"(batch|column|config|context|devices?|echo|encoding|generate|head|init|link|lr|minutes|nodes"
     r"|out|precision|samples|seed|split|steps?|stop|subset|temperature|tokenizer|tokens|val|vocab"
     r")(?: (\d[\d,.]*))?": r"\1=\2",
+    "help": "`heed COMMAND --help`",
 }
 # Quoted text is the user's own, and a command is there to be pasted into a shell.
 VERBATIM = r"""(?<!\w)'.*?'|".*?"|(?:heed (?:train|sample|inspect)|train\.py) .*"""

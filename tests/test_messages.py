@@ -21,6 +21,7 @@ from tests.support import TINY, flags
         ("needs --model.attention window", 'needs model={"attention": "window"}'),
         ("--vocab applies only to --tokenizer bpe", 'vocab= applies only to tokenizer="bpe"'),
         ("give --devices 2 or --micro-batch 8", "give devices=2 or micro_batch=8"),
+        ("see --help", "see `heed COMMAND --help`"),
         ("it's in 'a --out b'; use --column", "it's in 'a --out b'; use column="),
     ],
 )
