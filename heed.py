@@ -88,10 +88,9 @@ def train(
         loggers=as_list(logger or None),
     )
     with importing():
-        from train import TrainingModule
-        from training.start import train
+        from train import train
 
-    return load(train(TrainingModule, command), network=network, device=settings.get("device"))
+    return load(train(command), network=network, device=settings.get("device"))
 
 
 def load(
@@ -139,16 +138,6 @@ def evaluate(
     print(json.dumps(vars(score)) if as_json else sentence)
 
 
-def train_from_shell(command: Command) -> None:
-    if command.prepare_only:  # which need not wait for Lightning
-        from training.start import prepare_only
-
-        return print(prepare_only(command))
-    from train import main
-
-    main(command)
-
-
 @shell_command()
 def dispatch(argv: list[str]) -> None:
     """Read the flags, and only then import the command."""
@@ -160,10 +149,12 @@ def dispatch(argv: list[str]) -> None:
         return print(f"{__doc__}\n\nusage: heed COMMAND [--help]\n{listed}")
     if name not in COMMANDS:
         raise HeedError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
-    arguments = getattr(commands, f"{name}_flags")(rest)
+    arguments = getattr(commands, f"{name}_flags")(rest)  # such as train_flags
     command: Any = evaluate
-    if name == "train":
-        command = train_from_shell
+    if name == "train" and arguments["command"].prepare_only:  # which need not wait for Lightning
+        from training.start import prepare_only as command
+    elif name == "train":
+        from train import main as command
     elif name == "sample":
         from sample import main as command
     elif name == "inspect":

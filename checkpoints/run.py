@@ -80,6 +80,8 @@ class Run:
 
     def begin(self, record: Record, corpus: Corpus, step: int) -> None:
         """Get ready to train from `step`. config.yaml goes last, and marks the run as planned."""
+        if not is_leader():
+            return
         vocabulary = corpus.tokenizer.serialise()
         counts = torch.from_numpy(corpus.counts)
         write(self.folder / "vocabulary.json", vocabulary)

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
@@ -124,41 +123,27 @@ def show_results(folder: Path) -> None:
 
 
 @contextmanager
-def using_wandb() -> Iterator[Any]:
-    """Without --wandb it is never imported."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    try:
-        import wandb
-
-        yield wandb
-    except Exception as error:  # it passes on the errors of many libraries
-        reason = first_line(error)
-        raise HeedError(f"cannot use W&B ({reason}); check WANDB_*, or drop --wandb") from None
-
-
-def check_login() -> None:
-    """Without wandb's prompt, which waits for ever."""
-    with using_wandb() as wandb:
-        offline = wandb.setup().settings.mode in ("offline", "dryrun", "disabled")
-        ready = offline or wandb.login(prompt=False, verify=False)
-    if not ready:
-        raise HeedError("--wandb needs a login: run `wandb login`, or set WANDB_MODE=offline")
-
-
-@contextmanager
 def tracking(job: Job) -> Iterator[list[WandbLogger]]:
     """With --wandb, one logger, whose run ends as failed if training does."""
     if not (job.settings.wandb and is_leader()):
         yield []
         return
-    check_login()
     folder = job.run.folder
     path = folder / "wandb-id.txt"  # kept, so that a resumed run goes on in the same charts
     identity = path.read_text("utf-8") if path.exists() else secrets.token_hex(6)
     project = os.environ.get("WANDB_PROJECT", "heed")
-    with using_wandb():
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    try:
+        import wandb  # never without the flag
+
+        offline = wandb.setup().settings.mode in ("offline", "dryrun", "disabled")
+        if not offline and not wandb.login(prompt=False, verify=False):  # a prompt waits for ever
+            raise HeedError("it needs a login: run `wandb login`, or set WANDB_MODE=offline")
         logger = WandbLogger(folder.name, folder, id=identity, project=project)
         logger.experiment.config.update(asdict(job.settings), allow_val_change=True)
+    except Exception as error:  # it passes on the errors of many libraries
+        reason = first_line(error)
+        raise HeedError(f"cannot use W&B ({reason}); check WANDB_*, or drop --wandb") from None
     with logger.experiment:
         write(path, identity.encode())
         yield [logger]

@@ -1,8 +1,7 @@
-"""Three ways to begin: a new run, a fine-tune and a resume. Each makes a `Start`.
+"""Three ways to begin: a new run, a fine-tune and a resume. Each makes a `Start`."""
 
-Every rank comes through here, and rank 0 writes.
-"""
-
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -41,14 +40,12 @@ TEXT = {"sources", "val", *fields(Reading)} - {"lines"}  # a digest tells if it 
 FREE_ON_RESUME = MACHINE | TEXT | BUDGET | BOOKKEEPING
 
 
-def train(module: type, command: Command) -> Path:
-    """From a command to its run folder. `module` is train.py's TrainingModule."""
-    from training.trainer import check_parts, run_job  # Lightning is slow to import
-
+@contextmanager
+def beginning(command: Command) -> Iterator[Job]:
+    """The job that a command asks for, in a run folder that no other command can take."""
     if command.resume:
         command = completed(command)
-    wanted = wanted_by(command)
-    check_parts(command, wanted.chosen)
+    wanted = wanted_by(command)  # the flags, over --config
     with claim(command.out, command.resume, *wanted.chosen.get("sources", ())) as folder:
         run = Run(folder, command.network)
         if command.resume and is_run(folder) and read_record(folder).planned:
@@ -57,8 +54,7 @@ def train(module: type, command: Command) -> Path:
             if is_leader():  # from now on, --resume needs no flags
                 write_record(folder, Record(wanted.chosen, wanted.config))
             start = begin(command, wanted)
-        run_job(module, Job(start, run, command))
-    return folder
+        yield Job(start, run, command)
 
 
 def begin(command: Command, wanted: Wanted) -> Start:
@@ -246,4 +242,5 @@ def prepare_only(command: Command) -> Path:
     if settings.tokenizer == "bpe" and not settings.vocab and not settings.init:
         vocab = 2 ** (settings.model.vocab - 1).bit_length()
         notice(f"to reuse these tokens on any device and budget, train with --vocab {vocab}")
+    print(corpus.folder)
     return corpus.folder

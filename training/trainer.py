@@ -4,7 +4,8 @@ import logging
 import signal
 import threading
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,27 +20,16 @@ from torch.nn.parallel import DistributedDataParallel
 from checkpoints.load import network_class
 from common import is_leader, launcher
 from common.messages import HeedError, command_line, notice, out_of_memory
-from common.options import Choices
 from configs.commands import Command
 from training.callbacks import Clock, Recorder
 from training.job import Job
-from training.results import announce, check_login, conclude, tracking
 
 LAUNCHED = threading.Event()
 
 
-def run_job(module: type, job: Job) -> None:
-    """`module` is train.py's TrainingModule, whose `training_step` the Trainer calls."""
-    if is_leader():
-        job.run.begin(job.record, job.corpus, job.state.step)
-        announce(job)
-    with tracking(job) as wandb:
-        fit(module, job, [*job.command.loggers, *wandb])
-        conclude(job, wandb)
-
-
-def fit(module: type, job: Job, loggers: list) -> None:
-    """Train until the budget is spent. A signal saves, then raises; only rank 0 returns."""
+@contextmanager
+def trainer_for(job: Job, loggers: list) -> Iterator[Trainer]:
+    """It trains until the budget is spent. A signal saves, then raises; only rank 0 goes on."""
     callbacks = job.command.callbacks
     with ExitStack() as restore:
         hush(restore)
@@ -57,7 +47,7 @@ def fit(module: type, job: Job, loggers: list) -> None:
             plugins=ENVIRONMENTS[launcher().name](),
             num_nodes=job.settings.nodes,
             callbacks=[Clock(restore), *callbacks, Recorder(restore)],
-            logger=loggers,
+            logger=[*job.command.loggers, *loggers],
             max_epochs=-1,  # one endless epoch, which the Clock ends
             check_val_every_n_epoch=None,
             val_check_interval=1,  # after any step at which the Recorder allows it
@@ -66,7 +56,8 @@ def fit(module: type, job: Job, loggers: list) -> None:
             enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
             enable_model_summary=False,
         )
-        run_trainer(trainer, module(job))
+        with plain_endings(job):
+            yield trainer
     if trainer.world_size > 1:
         torch.distributed.destroy_process_group()
     if not is_leader():
@@ -77,9 +68,10 @@ def fit(module: type, job: Job, loggers: list) -> None:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def run_trainer(trainer: Trainer, module: Any) -> None:
+@contextmanager
+def plain_endings(job: Job) -> Iterator[None]:
     try:
-        trainer.fit(module)
+        yield
     except SIGTERMException:  # before the first step; Lightning would exit with 0
         raise SystemExit(128 + signal.SIGTERM) from None
     except SystemExit as ending:  # likewise for Ctrl-C, which it then ignores for good
@@ -95,7 +87,7 @@ def run_trainer(trainer: Trainer, module: Any) -> None:
             raise
         raise HeedError(
             "out of memory; repeat the command with --resume and a --micro-batch below "
-            f"{module.job.settings.micro_batch}, or start a smaller model"
+            f"{job.settings.micro_batch}, or start a smaller model"
         ) from None
 
 
@@ -152,7 +144,7 @@ def hush(restore: ExitStack) -> None:
         logger.setLevel(logging.ERROR)
 
 
-def check_parts(command: Command, chosen: Choices) -> None:
+def check_parts(command: Command) -> None:
     """What the caller has brought, before any work."""
     network_class(command.network)
     if not all(isinstance(item, Callback) for item in command.callbacks):
@@ -164,5 +156,3 @@ def check_parts(command: Command, chosen: Choices) -> None:
             raise HeedError("optimizer= takes a function: lambda model: AdamW(model.parameters())")
         if command.flags.keys() & {"lr", "weight_decay"}:
             raise HeedError("lr and weight_decay are Muon's; give your optimizer its own")
-    if chosen.get("wandb") and is_leader():
-        check_login()
