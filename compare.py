@@ -16,7 +16,6 @@ from configs.settings import BOOKKEEPING
 Row = dict[str, Any]
 # These have no bearing on what is learned.
 IGNORED = BOOKKEEPING | {"seed", "val_tokens", "micro_batch", "device"}
-ROUNDING = 1e-4  # the share by which a probe may differ from one CPU to another
 DECIMALS = 3  # at least
 
 
@@ -63,18 +62,18 @@ def circumstances(record: Record, codes: dict[str, list]) -> Row:
         "aids in use": record.aids,
         "text": record.corpus,
         "base model": record.base,
-        "code": version(record.probe, codes[network]),
+        "code": version(record, codes[network]),
     }
 
 
-def version(probe: Any, known: list) -> int | None:
+def version(record: Record, known: list) -> int | None:
     """1, 2, ... for each thing that networks of one name and shape compute."""
-    if not probe:
+    if not record.probe:
         return None
-    for number, other in enumerate(known, 1):
-        if math.dist(probe, other) <= ROUNDING * math.hypot(*probe):
+    for number, probe in enumerate(known, 1):
+        if record.computes(probe):
             return number
-    known.append(probe)
+    known.append(record.probe)
     return len(known)
 
 

@@ -1,6 +1,7 @@
 """What a run says of itself, in config.yaml and metrics.jsonl. Reading that needs no torch."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
@@ -13,6 +14,8 @@ from common.files import damage_named, is_run, write
 from common.messages import HeedError
 from common.options import Choices, checked, flatten
 from configs.settings import Settings, settings_from
+
+ROUNDING = 1e-4  # the share by which a probe may differ from one CPU to another
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ class Record:
     @property
     def scored_on(self) -> str:
         return "held-out text" if self.unseen else "training text"
+
+    def computes(self, probe: Sequence[float]) -> bool:
+        """Is this the probe of the run's network? A run of an earlier format cannot tell."""
+        return bool(self.probe) and math.dist(self.probe, probe) <= ROUNDING * math.hypot(*probe)
 
 
 def read_yaml(path: Path) -> dict:

@@ -37,6 +37,7 @@ class State:
     seconds: float = 0.0  # counted over every command
     trained: float = 0.0  # seconds, less start-up and compiling
     timed_out: float | None = None  # the --minutes that have run out
+    weight_decay: float = 0.0  # the setting that the optimizer's decays follow from
     model: dict = field(default_factory=dict)
     optimizer: dict = field(default_factory=dict)
     scaler: dict = field(default_factory=dict)

@@ -102,8 +102,11 @@ def reused(record: Record, flags: Choices) -> Wanted:
     chosen = without(chosen, {"nodes"} if on_its_machine(record, flags) else MACHINE)
     chosen = overridden(chosen, flags)
     inherited = {name: stored[name] for name in SHAPING}
-    if changed(stored, flags) & {"aids", "echo", "copying"}:
+    changes = changed(stored, flags)
+    if changes & {"aids", "echo", "copying"}:
         inherited = without(inherited, {"copying", "model.tied"})
+    if changes & {"model.width", "init"}:  # the planned weight decay goes with the planned rate
+        del inherited["lr"]
     if "minutes" in chosen:
         del inherited["steps"]
     return Wanted(chosen, inherited)

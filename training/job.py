@@ -24,7 +24,7 @@ from training.aids import BIGRAM_START, aids_for, start_from_bigrams
 from training.optimizer import MuonAdamW
 from tuning.training import TrainingHead, has_plain_head
 
-PROBED = 8  # logits at each of as many positions, by which `compare` knows a network
+PROBED = 8  # logits at each of as many positions, by which a run knows its network
 DECAY = 0.95  # the share of the run over which the rate falls to zero
 # After its last validation a run saves, reloads its best weights, samples, plots and exits.
 CLOSING_SECONDS = 1.0
@@ -52,14 +52,13 @@ class Job:
         self.state = start.state
         settings = start.record.settings
         specimen = fixed_model(settings, run.network)
-        logits = probe(specimen)[-PROBED:, :PROBED].nan_to_num(0, 0, 0)
         self.plain_head = has_plain_head(specimen)
         self.record = replace(
             start.record,
             **own_parts(command),
             parameters=sum(weight.numel() for weight in specimen.parameters()),
             aids=aids_for(type(specimen), settings, self.device, self.plain_head),
-            probe=logits.sum(1).double().round(decimals=5).tolist(),
+            probe=fingerprint(specimen),
         )
         self.schedule = Schedule(settings, self.state, command.began, self.record.parameters)
 
@@ -185,13 +184,18 @@ class Schedule:
     def state(self) -> State:
         timed_out = self.done and self.step < self.settings.steps
         minutes = self.settings.minutes if timed_out else None
-        return State(self.step, self.now(), self.trained, minutes)
+        return State(self.step, self.now(), self.trained, minutes, self.settings.weight_decay)
 
 
 def own_parts(command: Command) -> dict:
     """A run stores the names of what the caller has brought, never the code."""
     network = None if command.network in (None, GPT) else command.network.__name__
     return {"network": network, "optimizer": command.optimizer and "custom"}
+
+
+def fingerprint(model: GPT) -> list[float]:
+    logits = probe(model)[-PROBED:, :PROBED].nan_to_num(0, 0, 0)
+    return logits.sum(1).double().round(decimals=5).tolist()
 
 
 def fixed_model(settings: Settings, network: type[GPT] | None) -> GPT:

@@ -32,7 +32,7 @@ from training.choices import (
     reused,
     wanted_by,
 )
-from training.job import Job, Start, own_parts
+from training.job import Job, Start, fingerprint, fixed_model, own_parts
 
 WORTH_AN_APPLE_GPU = 256  # width
 WEIGHTLESS = VARIANT | {"model.context", "model.dropout", "model.attention"}
@@ -113,7 +113,7 @@ def resume(command: Command, flags: Choices, run: Run) -> Start:
             raise HeedError(f"cannot resume: this run's {part} is {own}; pass the same {part}=")
 
     state = run.load_state()
-    if state.step and run.checkpoints() and not open_run(run, "last").unchanged:
+    if state.step and run.checkpoints() and not same_network(run):
         raise HeedError(
             f"cannot resume {run.folder}: the network's code has changed since it was saved; "
             f"to train its weights in the new network, start a new run with --init {run.folder}"
@@ -134,10 +134,17 @@ def resume(command: Command, flags: Choices, run: Run) -> Start:
     record = with_plan(record, wanted, hardware, corpus)
     for name in sorted(changed(before.values, record.values) - changes):
         notice(f"planned again: {flag(name)} {record.values[name]}, from {before.values[name]}")
-    if state.step and not before.optimizer and (decay := before.settings.weight_decay):
+    if state.weight_decay and not before.optimizer:
         for group in state.optimizer["param_groups"]:
-            group["weight_decay"] *= record.settings.weight_decay / decay
+            group["weight_decay"] *= record.settings.weight_decay / state.weight_decay
     return Start(record, corpus, device, hardware, state)
+
+
+def same_network(run: Run) -> bool:
+    """The saved logits may differ for another reason: a callback that set the network's state."""
+    if open_run(run, "last").unchanged:
+        return True
+    return run.record.computes(fingerprint(fixed_model(run.settings(), run.network)))
 
 
 def same_text(run: Run, options: TextOptions, renamed: bool) -> tuple[Corpus, Record]:

@@ -4,6 +4,7 @@ import shutil
 import unicodedata
 
 import pytest
+from lightning import Callback
 
 import heed
 from checkpoints.run import Run
@@ -43,6 +44,46 @@ def test_a_longer_budget_is_regularised_as_a_fresh_run_would_be(own, book, tmp_p
     assert own or before != decays(tmp_path / "longer")
     assert all(getattr(longer, name) == value for name, value in own.items())
     assert "planned again" in said and ("bpe_dropout" in said) != bool(own)
+
+
+def test_a_longer_budget_keeps_its_decay_over_a_crash_before_its_first_save(book, tmp_path):
+    class Crash(Callback):
+        def on_train_batch_start(self, *_):
+            raise ZeroDivisionError
+
+    whole, crashed = tmp_path / "whole", tmp_path / "crashed"
+    heed.train(book, out=whole, **TINY)
+    shutil.copytree(whole, crashed)
+    heed.train(out=whole, resume=True, steps=40)
+    with pytest.raises(ZeroDivisionError):
+        heed.train(out=crashed, resume=True, steps=40, callbacks=Crash())
+    heed.train(out=crashed, resume=True)
+    assert decays(crashed) == decays(whole) and same_weights(whole, crashed)
+
+
+def test_a_network_whose_state_a_callback_sets_can_be_resumed(book, tmp_path):
+    class Annealed(heed.GPT):
+        gain = 1.0
+
+        def forward(self, *arguments, **options):
+            return self.gain * super().forward(*arguments, **options)
+
+    class Anneal(Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            module.model.gain = 1 + trainer.global_step / 10
+
+    parts = {"out": tmp_path, "network": Annealed, "callbacks": Anneal()}
+    heed.train(book, **parts, **TINY)
+    heed.train(resume=True, steps=14, **parts)
+    assert max(logged(tmp_path, "loss")) == 14
+
+
+def test_config_run_with_another_width_is_the_first_command_with_that_width(book, tmp_path):
+    settings, wider = TINY | {"steps": 1}, {"model.width": 128}
+    heed.train(book, out=tmp_path / "a", **settings)
+    again = heed.train(config=tmp_path / "a", out=tmp_path / "b", **wider)
+    fresh = heed.train(book, out=tmp_path / "c", **settings | wider)
+    assert again.run.settings() == fresh.run.settings()
 
 
 def test_an_edited_network_is_not_resumed_but_can_be_fine_tuned(copy, run, book, monkeypatch):
