@@ -1,43 +1,65 @@
 """Three ways to begin: a new run, a fine-tune and a resume. Each makes a `Start`."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from checkpoints.load import open_model, open_run, weights
-from checkpoints.record import Record, read_record, write_record
+from checkpoints.record import Record, as_record, read_record, read_yaml, write_record
 from checkpoints.run import Run, State, claim, digest
-from common import is_leader
+from common import is_leader, launcher
 from common.devices import H100, Hardware, check_cards, describe, pick_device
-from common.files import is_run
+from common.files import absolute, damage_named, is_run
 from common.messages import HeedError, notice
-from common.options import Choices, fields, flag, flatten, without
+from common.options import Choices, checked, fields, flag, flatten, without
 from configs.commands import Command
 from configs.plan import Text, plan, vocabulary
-from configs.settings import BOOKKEEPING, Reading, TextOptions
+from configs.settings import BOOKKEEPING, PRESETS, Reading, Settings, TextOptions
 from data.batches import repetition
 from data.corpus import Corpus, files_digest, kept, prepare
+from data.tokenizer import Tokenizer
 from model.config import ModelConfig
-from training.choices import (
-    BUDGET,
-    MACHINE,
-    VARIANT,
-    Wanted,
-    changed,
-    overridden,
-    reused,
-    wanted_by,
-)
 from training.job import Job, Start, fingerprint, fixed_model, own_parts
 
+BUDGET = {"steps", "minutes"}
+VOCABULARY = {"tokenizer", "vocab"}
+VARIANT = {"model.window", "model.global_tokens", "model.stride"}
+MACHINE = {"device", "devices", "nodes", "precision", "compile", "micro_batch"}
+# What the plan gave a run, and the run then keeps. Regularisation follows from these.
+SHAPING = {"steps", "batch", "lr", "copying", "model.tied"}
+SHAPING |= {"model.layers", "model.width", "model.heads", "model.context", "model.qk_norm"}
+# A flag that changes one of these also drops what was chosen for its old value.
+REPLACES = {
+    "steps": {"minutes"},
+    "minutes": {"steps"},
+    "sources": {"subset", "split"},
+    "tokenizer": {"vocab"},
+    "aids": {"copying", "echo"},
+    "echo": {"copying"},
+    "model.attention": VARIANT,
+}
 WORTH_AN_APPLE_GPU = 256  # width
 WEIGHTLESS = VARIANT | {"model.context", "model.dropout", "model.attention"}
 TEXT = {"sources", "val", *fields(Reading)} - {"lines"}  # a digest tells if it is the same text
 FREE_ON_RESUME = MACHINE | TEXT | BUDGET | BOOKKEEPING
+
+
+@dataclass(frozen=True)
+class Wanted:
+    chosen: Choices  # by the user
+    inherited: Choices = field(default_factory=dict)  # from an earlier plan
+    shape: Choices = field(default_factory=dict)  # of the first weights, if they exist already
+    config: str | None = None  # the run that --config names
+    tokenizer: Tokenizer | None = None  # that run's
+
+    @property
+    def values(self) -> Choices:
+        return self.inherited | self.chosen
 
 
 @contextmanager
@@ -251,3 +273,95 @@ def prepare_only(command: Command) -> Path:
         notice(f"to reuse these tokens on any device and budget, train with --vocab {vocab}")
     print(corpus.folder)
     return corpus.folder
+
+
+# What the user wants: flags, over a preset, a file or a run.
+
+
+def wanted_by(command: Command) -> Wanted:
+    flags = with_absolute_paths(command.flags)
+    if flags.keys() >= BUDGET:
+        raise HeedError("give --steps or --minutes, not both")
+    launched = launcher()
+    if launched.name:  # it has already decided how many processes there are
+        flags |= {"devices": launched.devices, "nodes": launched.nodes}
+    config = os.path.expanduser(command.config or "")
+    if config and is_run(Path(config)):
+        wanted = like_run(Run(Path(config)), flags)
+    else:
+        wanted = Wanted(overridden(read_config(config) if config else {}, flags))
+    chosen = wanted.chosen
+    if "vocab" in chosen and chosen.get("tokenizer", "bpe") != "bpe":
+        raise HeedError("--vocab applies only to --tokenizer bpe")
+    if "init" in chosen and command.flags.keys() & VOCABULARY:
+        raise HeedError("--init brings its own tokenizer; drop --tokenizer and --vocab")
+    if chosen.get("nodes", 1) > 1 and not launched.name:
+        raise HeedError("--nodes needs a launcher: start this command under torchrun or srun")
+    return wanted
+
+
+def read_config(name: str) -> Choices:
+    """A YAML file, or a preset by name."""
+    path = Path(name) if Path(name).is_file() else PRESETS / f"{name}.yaml"
+    if not path.is_file():
+        presets = ", ".join(sorted(preset.stem for preset in PRESETS.glob("*.yaml")))
+        raise HeedError(f"--config {name} is no file, run or preset; the presets are {presets}")
+    content = read_yaml(path)
+    with damage_named(path):
+        if "heed_format" in content:  # a run's config.yaml, maybe edited: all of it counts
+            content = without(as_record(content).values, {"model.vocab"})
+        return with_absolute_paths(checked(Settings, content))
+
+
+def like_run(run: Run, flags: Choices) -> Wanted:
+    """Its owner's choice to log to W&B is not passed on."""
+    record = run.record
+    if record.network or record.optimizer:
+        notice(f"--config does not bring along the network= or optimizer= of {run.folder}")
+    unwanted = {"wandb", "steps"} if "minutes" in record.chosen else {"wandb"}
+    chosen = [name for name in record.chosen if name not in unwanted]
+    wanted = reused(replace(record, chosen=chosen), flags)
+    tokenizer = None if changed(record.values, flags) & VOCABULARY else run.tokenizer()
+    return replace(wanted, config=os.path.abspath(run.folder), tokenizer=tokenizer)
+
+
+def reused(record: Record, flags: Choices) -> Wanted:
+    """Keep what was chosen or has shaped the weights. The rest will be planned again."""
+    stored = record.values
+    chosen = {name: stored[name] for name in record.chosen}
+    chosen = without(chosen, {"nodes"} if on_its_machine(record, flags) else MACHINE)
+    chosen = overridden(chosen, flags)
+    inherited = {name: stored[name] for name in SHAPING}
+    changes = changed(stored, flags)
+    if changes & {"aids", "echo", "copying"}:
+        inherited = without(inherited, {"copying", "model.tied"})
+    if changes & {"model.width", "init"}:  # the planned weight decay goes with the planned rate
+        del inherited["lr"]
+    if "minutes" in chosen:
+        del inherited["steps"]
+    return Wanted(chosen, inherited)
+
+
+def on_its_machine(record: Record, flags: Choices) -> bool:
+    stored = record.values["device"]
+    name = flags.get("device") or stored
+    with suppress(HeedError):  # there is no such device here
+        return name == stored == "cpu" or describe(pick_device(name)).name == record.hardware
+    return False
+
+
+def changed(base: Choices, flags: Choices) -> set[str]:
+    return {name for name, value in flags.items() if value != base.get(name)}
+
+
+def overridden(base: Choices, flags: Choices) -> Choices:
+    for name in changed(base, flags):
+        if flags[name] is not True:  # to turn a switch on takes nothing away
+            base = without(base, REPLACES.get(name, set()))
+    return base | flags
+
+
+def with_absolute_paths(choices: Choices) -> Choices:
+    single = {name: absolute(choices[name]) for name in choices.keys() & {"init", "data_dir"}}
+    lists = choices.keys() & {"sources", "val"}
+    return choices | single | {name: tuple(map(absolute, choices[name])) for name in lists}

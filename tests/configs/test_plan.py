@@ -5,7 +5,7 @@ from common.devices import H100, Hardware
 from common.options import flatten
 from configs.plan import Text, plan, replays, run_seconds, vocabulary
 from configs.settings import PRESETS
-from training.choices import read_config
+from training.start import read_config
 
 CPU = Hardware(bf16=True)
 BOOK = Text(10**6, 2048, 300_000, 15_000)

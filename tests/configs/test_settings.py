@@ -7,7 +7,7 @@ import heed
 from configs.commands import Command, sample_flags
 from configs.settings import ModelConfig
 from heed import HeedError
-from training.choices import read_config, wanted_by
+from training.start import read_config, wanted_by
 
 
 @pytest.mark.parametrize(

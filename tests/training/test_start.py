@@ -140,7 +140,7 @@ def test_config_run_keeps_what_was_chosen_also_for_other_sources(book, tmp_path)
 @pytest.mark.parametrize("flag", ["--no-aids", "--no-copying"])
 def test_the_demos_drill_can_be_turned_off(flag, book, tmp_path, cli):
     """The weights are those of a run that never had a drill."""
-    small = flags(TINY | {"weight_decay": 0.3})
+    small = flags(TINY | {"weight_decay": 0.3, "lr": 0.03})
     small.remove("--no-copying")
     said = cli("train", book, "--config", "demo", flag, "--out", tmp_path / "a", *small).err
     cli("train", book, flag, "--out", tmp_path / "b", *small)

@@ -20,8 +20,8 @@ from checkpoints.run import Run, claim
 from configs.settings import PRESETS
 from heed import HeedError
 from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
-from training.choices import read_config
 from training.job import DECAY
+from training.start import read_config
 
 pytestmark = pytest.mark.slow
 
@@ -150,7 +150,7 @@ def test_a_timed_fine_tune_leaves_time_for_slow_saves(run, book, tmp_path, monke
     monkeypatch.setattr(train, "next_token_loss", step)
     monkeypatch.setattr(os, "fsync", slow_disk)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr("training.callbacks.LARGE", 0)
+    monkeypatch.setattr("training.trainer.LARGE", 0)
     heed.train(book, init=run, out=tmp_path, minutes=1, batch=1, eval_every=999, val_tokens=64)
     assert 54 <= clock[0] <= 60
     assert set(Run(tmp_path).checkpoints()) == {"best", "last"}
