@@ -177,8 +177,9 @@ def same_text(run: Run, options: TextOptions, renamed: bool) -> tuple[Corpus, Re
         if renamed or files_have_changed(record, options):
             notice("going on with the old text, whatever the files hold now; --init takes new text")
         return corpus, record
-    seen = [kept(options.data_dir, name) for name in record.earlier]
-    corpus, origin = prepare(options, run.tokenizer(), seen)
+    seen = (kept(options.data_dir, name) for name in record.earlier)
+    # Tokens that are gone do not matter here, if the same text is held out without them.
+    corpus, origin = prepare(options, run.tokenizer(), [*filter(None, seen)])
     if origin.corpus != record.corpus and not record.needs_its_tokens:
         raise HeedError(
             "cannot resume: this is not the corpus that the run was trained on; "

@@ -184,6 +184,14 @@ def test_a_resume_without_its_tokens_makes_them_again(book, tmp_path):
     assert record.unseen and max(logged(tmp_path / "run", "val_loss")) == 14
 
 
+def test_a_fine_tune_resumed_on_another_machine_still_scores_held_out_text(
+    run, book, tmp_path, cli
+):
+    cli("train", book, "--init", run, "--out", tmp_path / "run", "--steps", 2)
+    said = cli("train", "--resume", "--out", tmp_path / "run", "--data-dir", tmp_path / "empty")
+    assert "training text" not in said.err and "on held-out text" in said.out
+
+
 def test_a_fine_tune_that_never_beats_its_start_says_so(run, book, tmp_path, cli):
     said = cli("train", book, "--init", run, "--out", tmp_path, "--steps", 2, "--lr", 0.3)
     assert "`best` is the base model" in said.err.splitlines()[-1] and "at step 0" in said.out
