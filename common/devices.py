@@ -20,6 +20,8 @@ DATA_CENTRE_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
 APPLE_M1_FLOPS = 2.6e12  # torch does not tell an Apple GPU's size, so assume the smallest
 # FLOP/s that a small model sustains on two cores.
 TWO_CORES = {"bf16": 290e9, "AVX512": 160e9, "other": 80e9}
+INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()  # such as AVX2
+AVX512 = INSTRUCTIONS == "AVX512"
 INSTALL = "install the build that fits it, from https://pytorch.org/get-started/locally"
 
 
@@ -96,8 +98,7 @@ def has_kernels(major: int, minor: int) -> bool:
 def native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return avx512 and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and AVX512 and torch.cpu._is_avx512_bf16_supported()
 
 
 def describe(device: torch.device) -> Hardware:
@@ -107,7 +108,7 @@ def describe(device: torch.device) -> Hardware:
     if hasattr(os, "sysconf"):  # not on Windows
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     bf16 = native_bf16(device)
-    kind = "bf16" if bf16 else torch.backends.cpu.get_cpu_capability()
+    kind = "bf16" if bf16 else INSTRUCTIONS
     # A small model gains less and less from more cores.
     speed = TWO_CORES.get(kind, TWO_CORES["other"]) * (min(cores(), 16) / 2) ** 0.6
     return Hardware("cpu", f"{cores()}-core CPU", speed, memory, bf16, has_compiler(device))

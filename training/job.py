@@ -2,8 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.optim import Optimizer
@@ -31,8 +31,7 @@ CLOSING_SECONDS = 1.0
 CLOSING_PARAMETERS = 1e7  # each this many add a second
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     """Nothing that comes after this asks how the run began."""
 
     record: Record  # with the settings
@@ -46,15 +45,12 @@ class Job:
     def __init__(self, start: Start, run: Run, command: Command) -> None:
         self.run = run
         self.command = command
-        self.corpus = start.corpus
-        self.device = start.device
-        self.hardware = start.hardware
-        self.state = start.state
-        settings = start.record.settings
+        record, self.corpus, self.device, self.hardware, self.state = start
+        settings = record.settings
         specimen = fixed_model(settings, run.network)
         self.plain_head = has_plain_head(specimen)
         self.record = replace(
-            start.record,
+            record,
             **own_parts(command),
             parameters=sum(weight.numel() for weight in specimen.parameters()),
             aids=aids_for(type(specimen), settings, self.device, self.plain_head),

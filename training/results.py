@@ -82,13 +82,10 @@ def conclude(job: Job, wandb: list) -> None:
         peak = job.hardware.flops * settings.ranks
         summary["mfu"] = speed * flops_per_token(settings.model) / peak
     lm = Sampler(open_model(str(run.folder), network=run.network), Loading(device=str(job.device)))
-    if job.corpus.opening is not None:
-        sample = "\n".join(
-            lm.generate(samples=SAMPLE_ITEMS, tokens=SAMPLE_TOKENS, seed=settings.seed)
-        )
-    else:
-        options: dict = {"ignore_end": True, "repetition_penalty": SAMPLE_PENALTY}
-        sample = lm.generate(tokens=SAMPLE_TOKENS, seed=settings.seed, **options)
+    options: dict = {"ignore_end": True, "repetition_penalty": SAMPLE_PENALTY}
+    if settings.lines:
+        options = {"samples": SAMPLE_ITEMS}
+    sample = "\n".join(lm.generate([""], tokens=SAMPLE_TOKENS, seed=settings.seed, **options))
     write(run.folder / "sample.txt", sample.encode())
     plot_loss(metrics, summary["scored_on"], run.folder / "loss.png")
     write(run.folder / "summary.json", json.dumps(summary, indent=1).encode())

@@ -289,7 +289,7 @@ class Recorder(Checkpoint):
         """A callback that averages weights has put them in for now: these are what was scored."""
         self.save_weights(score)
 
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_end(self, *_: Any) -> None:
         self.save_state()
 
     def log_loss(self) -> None:

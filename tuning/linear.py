@@ -7,15 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from common.devices import native_bf16
+from common.devices import AVX512, native_bf16
 from model.gpt import GPT
 from tuning import enabled
 
 SMALL = 2**17  # weights; up to here a product costs less than the calls around a better kernel
 MANY = 2**16  # inputs; from here up a better kernel pays for a small matrix too
 X86 = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-# Without it, compiled code is slow to load 8-bit weights.
-AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def converted(model: GPT, dtype: torch.dtype, int8: bool, compile: bool) -> GPT:
@@ -118,7 +116,7 @@ class Int8Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.packed or x.requires_grad:
             return F.linear(x, (self.weight * self.scale.float()[:, None]).type_as(x))
-        if AVX512 and is_compiling() and one_token(x):
+        if AVX512 and is_compiling() and one_token(x):  # without it, such code loads bytes slowly
             return product(x, self.weight) * self.scale
         rows = x.flatten(0, -2).bfloat16().contiguous()
         y = torch._weight_int8pack_mm(rows, self.weight, self.scale)
