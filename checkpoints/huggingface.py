@@ -3,16 +3,15 @@
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from common.messages import HeedError, listing
+from common.messages import HeedError, listing, notice_stream
 from data.tokenizer import Imported
 from model.config import ModelConfig
 from model.gpt import GPT
@@ -74,15 +73,15 @@ def their_names(name: str) -> list[str]:
 @contextmanager
 def using_transformers(purpose: str) -> Iterator[Any]:
     """Import transformers, which is slow. Keep it quiet, and turn its errors into one line."""
-    with warnings.catch_warnings(action="ignore"):  # in a notebook, tqdm asks for ipywidgets
-        import transformers
+    import transformers
 
     # Otherwise it would ask the Hub to convert a model that has no safetensors.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        yield transformers
+        with redirect_stderr(notice_stream()):  # for the bar of a download
+            yield transformers
     except Exception as error:  # it passes on the errors of many libraries
         raise HeedError(f"cannot {purpose}: {' '.join(str(error).split())}") from None
 

@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import regex
 
@@ -81,11 +81,14 @@ def in_notebook() -> bool:
     return "ipykernel" in type(sys.stderr).__module__
 
 
+def notice_stream() -> TextIO:
+    return sys.stdout if in_notebook() else sys.stderr  # a notebook shows stderr in a red box
+
+
 def notice(message: str, any_rank: bool = False) -> None:
-    stream = sys.stdout if in_notebook() else sys.stderr  # a notebook shows stderr in a red box
     if any_rank or is_leader():
         with suppress(OSError):  # a closed terminal must not cost a checkpoint
-            print(printable(for_caller(message)), file=stream, flush=True)
+            print(printable(for_caller(message)), file=notice_stream(), flush=True)
 
 
 notice_once = functools.cache(notice)
