@@ -11,7 +11,7 @@ from checkpoints.record import Record, read_metrics, read_record
 from common.files import is_run, replacing
 from common.messages import HeedError, notice, printable
 from common.options import as_list, without
-from configs.settings import BOOKKEEPING
+from configs import BOOKKEEPING
 
 Row = dict[str, Any]
 # These have no bearing on what is learned.

@@ -11,9 +11,8 @@ from common import no_collection
 from common.messages import HeedError, run_command, shell_command
 from common.options import Choices, Pathlike, as_list, checked
 from compare import compare
-from configs import commands
+from configs import Loading, Settings, commands
 from configs.commands import Command
-from configs.settings import Loading, Settings
 from model.config import ModelConfig
 from model.visibility import VARIANTS, Variant
 

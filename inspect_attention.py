@@ -10,8 +10,8 @@ from rich.table import Table
 
 from checkpoints.load import open_model
 from common.messages import HeedError, notice, run_command
+from configs import Inspecting, Loading
 from configs.commands import inspect_flags
-from configs.settings import Inspecting, Loading
 from data.text import read_utf8
 from inspection.heads import CUT_OFF, ROLES, Head, dotted, ranked, role, top
 from inspection.report import PICTURES, RANKED, Report, checked_path, save_numbers

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.messages import HeedError, notice, progress_bar
 from common.options import as_list, checked
-from configs.settings import Reading
+from configs import Reading
 from data.corpus import read_tokens
 from inspection.heads import Subject
 from inspection.report import Report

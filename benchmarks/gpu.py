@@ -23,7 +23,7 @@ import torch
 import heed
 from benchmarks.common import ROOT, python, race, split, verdict
 from checkpoints.load import Checkpoint
-from configs.settings import Loading
+from configs import Loading
 from data.sources import demo_text
 from data.tokenizer import BytePairs
 from sampling.verify import randomise
@@ -79,7 +79,7 @@ def training(run: Path, tiny: bool) -> None:
     settings |= {"copying": False, "bpe_dropout": 0, "model.dropout": 0}
     with (
         patch.object(BytePairs, "named", return_value=gpt2_sized()),
-        patch("training.trainer.SNAPSHOTS", []),  # saves of this size would use up the time
+        patch("training.callbacks.SNAPSHOTS", []),  # saves of this size would use up the time
     ):
         heed.train(out=run, data_dir=run.parent, tokenizer="bytes", eval_every=50, **settings)
     summary = json.loads((run / "summary.json").read_bytes())

@@ -20,8 +20,8 @@ import heed
 from benchmarks.common import split, verdict
 from checkpoints.run import Run
 from common.options import checked
+from configs import Settings
 from configs.commands import Command
-from configs.settings import Settings
 from data.batches import Rows, padded, spans
 from data.corpus import Corpus
 from training.start import prepare_only

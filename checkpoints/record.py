@@ -13,7 +13,7 @@ from checkpoints.migrate import FORMAT, upgraded
 from common.files import damage_named, is_run, write
 from common.messages import HeedError
 from common.options import Choices, checked, flatten
-from configs.settings import Settings, settings_from
+from configs import Settings, settings_from
 
 ROUNDING = 1e-4  # the share by which a probe may differ from one CPU to another
 

@@ -21,7 +21,7 @@ from checkpoints.record import Record, read_metrics, read_record, write_record
 from common import is_leader
 from common.files import PARTIAL, damage_named, is_run, replacing, write
 from common.messages import HeedError
-from configs.settings import Settings
+from configs import Settings
 from data.corpus import Corpus, kept
 from data.tokenizer import Tokenizer, read_tokenizer
 

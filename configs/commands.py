@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from common.messages import HeedError
 from common.options import Choices, Pathlike, checked, fields, flag, suggestion
-from configs.settings import Inspecting, Loading, Reading, Sampling, Settings
+from configs import Inspecting, Loading, Reading, Sampling, Settings
 
 RUN = "a run folder, a Hugging Face folder or hf:NAME"
 SOURCE = "a file, folder, glob or hf:NAME"

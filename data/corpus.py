@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from common.files import cache_folder, replacing, write
 from common.messages import HeedError, notice
-from configs.settings import Reading, TextOptions
+from configs import Reading, TextOptions
 from data.sources import TOKEN_FOLDER, Sources, demo_text
 from data.split import held_out, unseen
 from data.text import BOUNDARY, CHUNK, Text, documents, parallel

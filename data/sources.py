@@ -15,7 +15,7 @@ from pathspec import GitIgnoreSpec
 
 from common.files import is_hub, is_run
 from common.messages import HeedError, listing, progress_bar
-from configs.settings import Reading
+from configs import Reading
 from data.tables import Source, pieces
 from data.text import BOUNDARY, Text, check_encoding, no_empty_documents, open_bytes, unpacked_name
 

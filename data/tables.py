@@ -12,7 +12,7 @@ from typing import Any
 
 from common.messages import HeedError, listing, notice
 from common.options import without
-from configs.settings import Reading
+from configs import Reading
 from data.text import BOUNDARY, LINE, MAX_RECORD, PIECE, open_bytes, read_text, suffix
 from data.tokenizer import composed
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from checkpoints.load import Checkpoint, open_model
 from common.files import is_hub
 from common.messages import HeedError, notice
-from configs.settings import Loading
+from configs import Loading
 from data.sources import demo_text
 from model.attention import Attention
 from model.config import ModelConfig

@@ -10,7 +10,7 @@ from typing import Any
 
 from checkpoints.run import Run
 from common.messages import HeedError, notice, printable
-from configs.settings import Sampling
+from configs import Sampling
 from data.text import BOUNDARY, read_utf8
 
 # Arabic stays legible in JSON, but no character may steer a terminal or break the line.

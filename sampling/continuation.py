@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.messages import HeedError, notice
-from configs.settings import Sampling
+from configs import Sampling
 from model.cache import Cache
 from sampling.prompts import Prompt, Prompter
 from sampling.verify import Comparison

@@ -10,7 +10,7 @@ import torch
 from checkpoints.load import Checkpoint
 from checkpoints.run import Run, read_tensors
 from common.options import flag
-from configs.settings import Loading, ModelConfig
+from configs import Loading, ModelConfig
 from data.tokenizer import BytePairs
 from language_model import LanguageModel
 from model.gpt import GPT

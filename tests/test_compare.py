@@ -11,7 +11,7 @@ import pytest
 import heed
 from checkpoints.record import Record, write_record
 from common.options import flatten
-from configs.settings import settings_from
+from configs import settings_from
 from heed import HeedError
 from tests.support import ROOT
 

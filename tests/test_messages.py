@@ -5,7 +5,7 @@ import pytest
 
 import heed
 from common.options import fields, flag
-from configs.settings import Loading, Sampling, Settings
+from configs import Loading, Sampling, Settings
 from heed import HeedError
 from tests.kernel import complaints, printed, started
 from tests.support import TINY, flags

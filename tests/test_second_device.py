@@ -35,7 +35,7 @@ else:
 
     @pytest.fixture(autouse=True)
     def few_snapshots(monkeypatch):
-        monkeypatch.setattr("training.trainer.SNAPSHOTS", [])
+        monkeypatch.setattr("training.callbacks.SNAPSHOTS", [])
 
     def test_the_demo_trains_samples_and_inspects(tmp_path, cli):
         run, text = tmp_path / "demo", "A cat may look. A cat may look."

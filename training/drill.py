@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from configs.settings import Settings
+from configs import Settings
 from data.batches import IGNORED
 from model.gpt import GPT
 

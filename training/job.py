@@ -13,8 +13,8 @@ from checkpoints.record import Record
 from checkpoints.run import Run, State
 from common.devices import DTYPES, Hardware
 from common.messages import HeedError
+from configs import Settings
 from configs.commands import Command
-from configs.settings import Settings
 from data.corpus import Corpus
 from inspection.scoring import total_nats
 from model.gpt import GPT

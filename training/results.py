@@ -17,8 +17,8 @@ from checkpoints.run import read_metadata
 from common import is_leader
 from common.files import replacing, write
 from common.messages import HeedError, command_line, first_line, notice, printable
+from configs import Loading
 from configs.plan import flops_per_token, run_seconds
-from configs.settings import Loading
 from sample import Sampler
 from training.job import Job
 

@@ -17,9 +17,9 @@ from common.devices import H100, Hardware, check_cards, describe, pick_device
 from common.files import absolute, damage_named, is_run
 from common.messages import HeedError, notice
 from common.options import Choices, checked, fields, flag, flatten, without
+from configs import BOOKKEEPING, PRESETS, Reading, Settings, TextOptions
 from configs.commands import Command
 from configs.plan import Text, plan, vocabulary
-from configs.settings import BOOKKEEPING, PRESETS, Reading, Settings, TextOptions
 from data.batches import repetition
 from data.corpus import Corpus, files_digest, kept, prepare
 from data.tokenizer import Tokenizer

@@ -3,8 +3,8 @@ import pytest
 from checkpoints.load import skeleton
 from common.devices import H100, Hardware
 from common.options import flatten
+from configs import PRESETS
 from configs.plan import Text, plan, replays, run_seconds, vocabulary
-from configs.settings import PRESETS
 from training.start import read_config
 
 CPU = Hardware(bf16=True)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import heed
+from configs import ModelConfig
 from configs.commands import Command, sample_flags
-from configs.settings import ModelConfig
 from heed import HeedError
 from training.start import read_config, wanted_by
 

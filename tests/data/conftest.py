@@ -1,6 +1,6 @@
 import pytest
 
-from configs.settings import TextOptions
+from configs import TextOptions
 from data.corpus import prepare as prepare_corpus
 
 

@@ -15,7 +15,7 @@ import data.corpus
 import data.tables
 import data.text
 from common.messages import HeedError
-from configs.settings import Reading, TextOptions
+from configs import Reading, TextOptions
 from data.corpus import files_digest, kept, read_tokens
 from data.sources import demo_text
 from data.tokenizer import BytePairs, read_tokenizer

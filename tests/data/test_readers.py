@@ -12,7 +12,7 @@ import pytest
 
 import data.text
 from common.messages import HeedError
-from configs.settings import Reading
+from configs import Reading
 from data.sources import Sources
 from data.text import Text, documents
 from tests.support import ARABIC

@@ -6,7 +6,7 @@ import pytest
 
 from common.files import absolute
 from common.messages import HeedError
-from configs.settings import Reading
+from configs import Reading
 from data.corpus import read_tokens
 from data.tokenizer import BytePairs
 from tests.support import ARABIC

@@ -7,7 +7,7 @@ from torch import nn
 
 from checkpoints.load import Checkpoint
 from checkpoints.run import Run
-from configs.settings import Loading
+from configs import Loading
 from data.tokenizer import BytePairs
 from heed import GPT, HeedError, LanguageModel, ModelConfig
 from inspection.figures import history_plot

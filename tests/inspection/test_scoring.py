@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import inspection.scoring
 from checkpoints.load import Checkpoint
-from configs.settings import Loading
+from configs import Loading
 from data.tokenizer import BytePairs
 from heed import GPT, LanguageModel, ModelConfig
 from inspection.scoring import total_nats

@@ -8,7 +8,7 @@ import torch
 
 import heed
 from checkpoints.load import Checkpoint
-from configs.settings import Loading, Sampling
+from configs import Loading, Sampling
 from data.tokenizer import BytePairs, Imported
 from heed import GPT, ModelConfig
 from sample import Sampler

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sample
-from configs.settings import Sampling
+from configs import Sampling
 from heed import HeedError
 from sampling.continuation import Continuation, choose_tokens, filtered
 from sampling.prompts import Prompt

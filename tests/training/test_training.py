@@ -17,7 +17,7 @@ import heed
 import train
 from checkpoints.record import read_record, write_record
 from checkpoints.run import Run, claim
-from configs.settings import PRESETS
+from configs import PRESETS
 from heed import HeedError
 from tests.support import TINY, VARIANTS, flags, logged, same_weights, stop_at
 from training.job import DECAY
@@ -150,7 +150,7 @@ def test_a_timed_fine_tune_leaves_time_for_slow_saves(run, book, tmp_path, monke
     monkeypatch.setattr(train, "next_token_loss", step)
     monkeypatch.setattr(os, "fsync", slow_disk)
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr("training.trainer.LARGE", 0)
+    monkeypatch.setattr("training.callbacks.LARGE", 0)
     heed.train(book, init=run, out=tmp_path, minutes=1, batch=1, eval_every=999, val_tokens=64)
     assert 54 <= clock[0] <= 60
     assert set(Run(tmp_path).checkpoints()) == {"best", "last"}

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import tuning.decoding
 import tuning.linear
 from checkpoints.load import Checkpoint
-from configs.settings import Loading
+from configs import Loading
 from data.tokenizer import BytePairs
 from heed import GPT, ModelConfig
 from model.cache import Cache
