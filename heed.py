@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # torch takes seconds to import, so whatever needs it is impo
 
 __all__ = ["GPT", "VARIANTS", "Attention", "HeedError", "LanguageModel", "ModelConfig", "Variant"]
 __all__ += ["attention", "check", "compare", "load", "train"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 COMMANDS = {
     "train": "text in, run folder out",

@@ -22,7 +22,7 @@ from benchmarks.common import verdict
 SHAPE = {"layers": 4, "width": 8, "heads": 2, "context": 256}
 STEPS = 1500
 GROUP = 50  # steps that are timed together, so that work done every few steps counts too
-TARGET_MS = 1.2
+TARGET_MS = 1.15  # on an AMD EPYC (Zen 5)
 
 
 class Timer(Callback):
