@@ -1,4 +1,5 @@
 import functools
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -136,7 +137,8 @@ def test_the_library_verifies_and_is_kept_on_disk(capsys):
     for said in (["compiling the decoding step"], []):
         lm = random_lm({"compile": True, "int8": True}, **LARGE, **VARIANTS["window"])
         assert worst(lm, tokens=2) < 0.1 and worst(lm, tokens=40) < 0.1
-        assert [line.split(",")[0] for line in capsys.readouterr().err.splitlines()] == said
+        lines = [re.split("[,:]", line)[0] for line in capsys.readouterr().err.splitlines()]
+        assert lines == [*said, "cache verified", "cache verified"]
 
 
 @pytest.mark.slow
