@@ -54,7 +54,8 @@ def train_flags(argv: list[str]) -> Choices:
     parser.add("--val", "held-out text (default: passages of the sources)", **SEVERAL)
     flags = parser.read(argv, settings=Settings)
     settings = flags.pop("settings")
-    if "sources" not in settings and len(settings.get("val", ())) > max(1, argv.count("--val")):
+    val_flags = sum(word.partition("=")[0] == "--val" for word in argv)
+    if "sources" not in settings and len(settings.get("val", ())) > val_flags:
         raise HeedError("--val takes all the files after it; put the sources before it")
     return {"command": Command(settings, **flags)}
 

@@ -5,7 +5,7 @@ import pytest
 
 import heed
 from configs import ModelConfig
-from configs.commands import Command, sample_flags
+from configs.commands import Command, sample_flags, train_flags
 from heed import HeedError
 from training.start import read_config, wanted_by
 
@@ -47,6 +47,11 @@ def test_a_mistake_is_reported_before_any_text_is_read(arguments, message, cli, 
 def test_an_empty_path_is_not_the_working_folder(cli, tmp_path):
     with pytest.raises(HeedError, match="a path is empty"):
         cli("train", "", "--out", tmp_path / "run")
+
+
+def test_val_may_be_repeated_beside_a_config_in_either_spelling():
+    command = train_flags(["--config", "demo", "--val=a", "--val=b", "--val", "c"])["command"]
+    assert command.flags["val"] == ("a", "b", "c")
 
 
 def test_flags_override_a_file(tmp_path):
