@@ -65,7 +65,8 @@ class Run:
         return read_metrics(self.folder)
 
     def corpus(self) -> Corpus | None:
-        return kept(self.settings().data_dir, self.record.tokens)
+        record = self.record
+        return kept(record.values.get("data_dir"), record.tokens)
 
     def counts(self) -> Tensor:
         """How often each token occurs in the training text."""

@@ -19,12 +19,7 @@ from lightning.pytorch.callbacks import Callback, Checkpoint
 from torch.utils._pytree import tree_map_only
 
 from checkpoints.load import probe, weights
-from common.messages import (
-    HeedError,
-    notice,
-    notice_once,
-    progress_bar,
-)
+from common.messages import HeedError, notice, notice_once, progress_bar
 from inspection.heads import head_scores, rounded
 
 LOG_EVERY = 10  # steps; reading a loss makes the host wait for the GPU
